@@ -1,0 +1,134 @@
+"""How runs are cut into tiles, and tiles into batches.
+
+A tile is one vmapped program's worth of runs. Its runs may share their point or their seed, which
+is then computed once. A batch is the tiles that one worker takes from start to end. The layout is
+chosen from a model of the cost, never from a timing, so a call gives the same bits every time.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from optlab_jax.engine.survey import Cost
+
+Shared = Literal["point", "seed"] | None
+
+_MIB = 2**20
+_MAX_TILES_A_BATCH = 32
+_MAX_BATCH_BYTES = 32 * _MIB
+_BATCHES_A_WORKER = 8  # enough to even out the load, and to lose little in a crash
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What one worker is like."""
+
+    workers: int
+    cache_bytes: float  # a tile whose state is larger runs slower
+    memory_bytes: float  # what a tile may take
+    operation_seconds: float  # the fixed cost of each operation
+    addition_seconds: float
+    call_seconds: float  # a trip to the host
+
+
+def hardware(devices: Sequence[Any]) -> Hardware:
+    if devices[0].platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return Hardware(max(cores or 1, len(devices)), 2 * _MIB, 256 * _MIB, 8e-9, 5e-11, 1e-4)
+    memory = devices[0].memory_stats() or {}
+    free = memory.get("bytes_limit", 8192 * _MIB) - memory.get("bytes_in_use", 0)
+    return Hardware(len(devices), math.inf, free / 4, 1e-6, 1e-12, 1e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    shared: Shared
+    width: int
+    cost: Cost
+    hardware: Hardware
+    tiles: int
+
+    def step_seconds(self, width: int) -> float:
+        """The estimated time of one step of a tile."""
+        cost, machine = self.cost, self.hardware
+        spill = max(1.0, width * cost.state_bytes / machine.cache_bytes)
+        # Runs that share a minibatch share a matrix product, at the price of transposing for it.
+        transposing = 0.15 if self.shared == "seed" and cost.seed_work else 0.0
+        work = (
+            width * cost.own_work * (1 + 0.1 * math.log2(spill) + transposing)
+            + cost.seed_work * (1 if self.shared == "seed" else width)
+            + cost.point_work * (1 if self.shared == "point" else width)
+        )
+        return cost.operations * machine.operation_seconds + work * machine.addition_seconds
+
+    @property
+    def seconds(self) -> float:
+        """The estimated time of one step of all the runs."""
+        return math.ceil(self.tiles / self.hardware.workers) * self.step_seconds(self.width)
+
+
+def _families(todo: np.ndarray, shared: Shared) -> np.ndarray:
+    """The sizes of the sets of runs that may share a tile."""
+    sizes = np.atleast_1d(todo.sum(axis={"point": 1, "seed": 0, None: None}[shared]))
+    return sizes[sizes > 0]
+
+
+def _candidates(todo: np.ndarray, cost: Cost, machine: Hardware) -> Iterator[Layout]:
+    widest = max(1, int(machine.memory_bytes // cost.peak_bytes))
+    options: tuple[Shared, ...] = ("seed", "point", None)
+    for shared in options:
+        sizes, counts = np.unique(_families(todo, shared), return_counts=True)
+        cuts = np.concatenate([np.arange(1, 17), np.geomspace(16, sizes[-1] + 16, 48)])
+        widths = np.unique(np.minimum(np.ceil(sizes[-1] / cuts.astype(int)), widest)).astype(int)
+        for width in widths.tolist():
+            yield Layout(shared, width, cost, machine, int(counts @ -(-sizes // width)))
+
+
+def choose(todo: np.ndarray, cost: Cost, machine: Hardware) -> Layout:
+    """The layout for the runs marked in `todo`, a mask over points and seeds."""
+
+    def best(mask: np.ndarray) -> Layout:
+        candidates = list(_candidates(mask, cost, machine))
+        least = min(layout.seconds for layout in candidates)
+        # Of those that are nearly as fast, narrow tiles wait least for their slowest run.
+        near = (layout for layout in candidates if layout.seconds <= 1.05 * least)
+        return min(near, key=lambda layout: (layout.width, layout.seconds))
+
+    layout = best(todo)
+    if todo.all():
+        return layout
+    # A resumed sweep keeps the program of an unbroken one, and so its bits, unless that is slow.
+    whole = best(np.ones_like(todo))
+    kept = dataclasses.replace(whole, tiles=int(np.sum(-(-_families(todo, whole.shared) // whole.width))))
+    return kept if kept.seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
+
+
+class Batch(NamedTuple):
+    """Runs of one group, as positions among the grid's points and seeds."""
+
+    group: int
+    points: np.ndarray
+    seeds: np.ndarray
+
+
+def batches(group: int, todo: np.ndarray, layout: Layout, can_converge: bool) -> list[Batch]:
+    """Cut the runs into batches. Where they stop at different steps, a batch has tiles to repack."""
+    tiles = 1
+    if can_converge:
+        for_balance = layout.tiles // (_BATCHES_A_WORKER * layout.hardware.workers)
+        for_memory = _MAX_BATCH_BYTES // (layout.width * layout.cost.state_bytes)
+        tiles = max(1, min(for_balance, for_memory, _MAX_TILES_A_BATCH))
+    size = tiles * layout.width
+    points, seeds = np.nonzero(todo.T)[::-1] if layout.shared == "seed" else np.nonzero(todo)
+    ends = np.cumsum(_families(todo, layout.shared)).tolist()
+    cut = [
+        Batch(group, points[i : min(i + size, end)], seeds[i : min(i + size, end)])
+        for start, end in zip([0, *ends], ends, strict=False)
+        for i in range(start, end, size)
+    ]
+    # Runs tend to be longest at one end of an axis. Work inwards, so that none of them comes last.
+    return [cut[~(i // 2) if i % 2 else i // 2] for i in range(len(cut))]

@@ -1,0 +1,206 @@
+"""`Run`, traced once for a group and compiled for a tile.
+
+The user's functions are traced anew in every sweep, and the arrays that they close over become
+arguments. Executables are cached by the text of their program. So a repeated sweep compiles
+nothing, and changed data can never meet an old constant.
+"""
+
+import collections
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optlab_jax.engine import request as requests
+from optlab_jax.engine.grid import Group
+from optlab_jax.engine.layout import Layout
+from optlab_jax.engine.request import Request
+from optlab_jax.engine.run import Run, State, is_key
+
+_CACHE_SIZE = 96
+_BRIEF_SECONDS = 0.02
+_SHORT_SUM = 2**14  # a float32 sum this long loses under 1e-5 without pairwise summation
+
+_executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+_executables_lock = threading.Lock()
+
+
+class Traced(NamedTuple):
+    """A function of arrays alone: `call(constants, *args)`."""
+
+    call: Callable[..., Any]
+    constants: list[Any]
+    result: Any  # its shapes and dtypes
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(result)
+
+    def call(constants: list[Any], *args: Any) -> Any:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+
+    return Traced(call, list(closed.consts), result)
+
+
+def trace_run(request: Request, group: Group) -> dict[str, Traced]:
+    """One run's `start`, `advance` and `finish`, as functions of its point and seed."""
+    template: list[Any] = []
+
+    def run(point: dict[str, Any], seed: jax.Array) -> Run:
+        return Run(*request.build(group, point), request.rules, jax.random.key(seed))
+
+    def pack(state: State) -> State:
+        """Tiles are repacked in NumPy, which cannot hold a key."""
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+    def unpack(state: State) -> State:
+        def leaf(x: jax.Array, was: Any) -> jax.Array:
+            return x if was is None else jax.random.wrap_key_data(x, impl=was)
+
+        leaves, tree = jax.tree.flatten(state)
+        return tree.unflatten(map(leaf, leaves, template))
+
+    def start(point: dict[str, Any], seed: jax.Array) -> State:
+        state = run(point, seed).start()
+        template.extend(jax.random.key_impl(x) if is_key(x) else None for x in jax.tree.leaves(state))
+        return pack(state)
+
+    def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: jax.Array) -> Any:
+        state, records = run(point, seed).advance(unpack(state), t, until)
+        return pack(state), records
+
+    def finish(point: dict[str, Any], seed: jax.Array, state: State) -> dict[str, jax.Array]:
+        return run(point, seed).finish(unpack(state))
+
+    identity, t = (request.example_point, np.uint32(0)), np.int32(0)
+    started = trace(start, *identity)
+    state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), started.result)
+    return {
+        "start": started,
+        "advance": trace(advance, *identity, state, t, t),
+        "finish": trace(finish, *identity, state),
+    }
+
+
+def _options(layout: Layout, calls: int, device: Any) -> dict[str, Any]:
+    """What XLA's CPU compiler should do differently, for a tile that takes `calls` steps."""
+    if device.platform != "cpu":
+        return {}
+    # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+    if calls == 1 or calls * layout.seconds < _BRIEF_SECONDS:
+        options["xla_cpu_use_fusion_emitters"] = False  # slower code, compiled four times as fast
+    skipped = []
+    if layout.tiles >= layout.hardware.workers:  # every core already has a tile
+        options["xla_cpu_multi_thread_eigen"] = False
+        skipped.append("cpu-parallel-task-assigner")
+    if layout.cost.longest_sum <= _SHORT_SUM:  # short sums are fastest fused with what they sum
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        skipped.append("tree_reduction_rewriter")
+    return {**options, "xla_disable_hlo_passes": ",".join(skipped)}
+
+
+def _compile_with(lowered: Any, options: dict[str, Any]) -> Any:
+    """Compile, leaving out options that this XLA does not know. Only speed rests on them."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        known = {name: value for name, value in options.items() if name not in str(error)}
+        if known == options:
+            raise
+        return _compile_with(lowered, known)
+
+
+def _compile(lowered: Any, options: dict[str, Any], device: Any) -> Any:
+    text = lowered.as_text()
+    key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, str(options), device)
+    with _executables_lock:
+        if key in _executables:
+            _executables.move_to_end(key)
+            return _executables[key]
+    executable = _compile_with(lowered, options)
+    if "callback" not in text:  # the text does not say which Python function is called
+        with _executables_lock:
+            _executables[key] = executable
+            if len(_executables) > _CACHE_SIZE:
+                _executables.popitem(last=False)
+    return executable
+
+
+class Compiler:
+    """What the groups of a sweep share: threads that compile, and one copy of the data a device."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(3, "optlab-compile")
+        self.lock = threading.Lock()
+        self._placed: dict[Any, tuple[Any, jax.Array]] = {}
+
+    def place(self, constant: Any, device: Any) -> jax.Array:
+        same: Any = id(constant)
+        if not isinstance(constant, jax.Array):  # each trace wraps the same memory anew
+            constant = np.asarray(constant)
+            same = str(constant.__array_interface__)
+        with self.lock:
+            if (same, device) not in self._placed:
+                self._placed[same, device] = constant, jax.device_put(constant, device)
+            return self._placed[same, device][1]
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Programs:
+    """A group's compiled tiles."""
+
+    def __init__(
+        self, request: Request, traced: dict[str, Traced], layout: Layout, compiler: Compiler
+    ) -> None:
+        self.request, self.traced, self.layout, self._compiler = request, traced, layout, compiler
+        self.steps_a_call = 1  # `tiles` keeps this at what takes a fraction of a second
+        self._futures: dict[Any, Future[Callable[..., Any]]] = {}
+
+    def get(self, name: str, width: int, device: Any) -> Future[Callable[..., Any]]:
+        """Begin to compile `name` for tiles of `width` runs, unless that has begun."""
+        with self._compiler.lock:
+            if (key := (name, width, device)) not in self._futures:
+                self._futures[key] = self._compiler.pool.submit(self._build, *key)
+            return self._futures[key]
+
+    def _arguments(self, name: str) -> list[tuple[int | None, Any]]:
+        """What a program takes for one run, and whether the runs of a tile each have their own."""
+        shared, scalar = self.layout.shared, functools.partial(jax.ShapeDtypeStruct, ())
+        point = dict.fromkeys(self.request.example_point, scalar(jnp.result_type(float)))
+        arguments = [
+            (None if shared == "point" else 0, point),
+            (None if shared == "seed" else 0, scalar(np.uint32)),
+            (0, self.traced["start"].result),
+            (None, scalar(np.int32)),
+            (None, scalar(np.int32)),
+        ]
+        return arguments[: {"start": 2, "finish": 3, "advance": 5}[name]]
+
+    def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
+        here = jax.sharding.SingleDeviceSharding(device)
+
+        def tiled(axis: int | None, tree: Any) -> Any:
+            lanes = () if axis is None else (width,)
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(lanes + x.shape, x.dtype, sharding=here), tree
+            )
+
+        with requests.applied(self.request.settings):
+            traced, arguments = self.traced[name], self._arguments(name)
+            constants = [self._compiler.place(constant, device) for constant in traced.constants]
+            tile = jax.vmap(traced.call, (None, *(axis for axis, _ in arguments)), axis_size=width)
+            shapes = (tiled(*argument) for argument in arguments)
+            lowered = jax.jit(tile, out_shardings=here).lower(constants, *shapes)
+            calls = self.request.rules.steps + 1 if name == "advance" else 1
+            executable = _compile(lowered, _options(self.layout, calls, device), device)
+        return functools.partial(executable, constants)

@@ -1,0 +1,181 @@
+"""What is computed: the start, the steps and the end of one run.
+
+Nothing here knows about tiles, threads or devices. Runs that are vmapped together share the step
+counter t, so their loop goes on until the last has stopped, and a stopped run stands still.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optlab_jax.engine.request import Rules
+from optlab_jax.problems.base import Params, Problem, trained, with_trained
+
+RUNNING = -1
+CONVERGED, DIVERGED, MAX_STEPS = range(3)
+BLOW_UP = 1000  # a run whose error ends this many times above its start has diverged
+RECORDS_A_CALL = 256
+
+
+class State(NamedTuple):
+    params: Params
+    opt_state: Any
+    first_error: jax.Array
+    streak: jax.Array  # how many tests in a row the error has passed
+    stopped_at: jax.Array  # the step, or RUNNING
+
+
+@jax.custom_batching.custom_vmap
+def _any_running(stopped_at: jax.Array) -> jax.Array:
+    return stopped_at == RUNNING
+
+
+@_any_running.def_vmap
+def _any_in_tile(size: int, batched: Any, stopped_at: jax.Array) -> tuple[jax.Array, bool]:
+    # One answer for all runs: a loop whose condition differs by run copies its state at each step.
+    return jnp.any(stopped_at == RUNNING), False
+
+
+def _real(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+
+
+def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: lax.select(condition, a, b), if_true, if_false)
+
+
+def _cast_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, y: x if is_key(y) else jnp.asarray(x, y.dtype), tree, like)
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    problem: Problem
+    optimizer: optax.GradientTransformationExtraArgs
+    rules: Rules
+    key: jax.Array
+
+    def _key(self, t: Any) -> jax.Array:
+        return jax.random.fold_in(self.key, t)
+
+    def start(self) -> State:
+        params = jax.tree.map(jnp.asarray, self.problem.init(self._key(0)))
+        # Without an error function the loss stands in, and the first step will compute it.
+        error = jnp.zeros((), float) if self.problem.error is None else self.problem.error(params)
+        opt_state = jax.tree.map(jnp.asarray, self.optimizer.init(trained(params)))
+        return State(params, opt_state, _real(error), jnp.int32(0), jnp.int32(RUNNING))
+
+    def update(self, params: Params, opt_state: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
+        """One optimizer step: the loss before it, and the parameters and state after."""
+        loss, grads, moved = self.problem.gradient(params, key)
+        updates, opt_state = self.optimizer.update(
+            grads,
+            opt_state,
+            trained(params),
+            value=loss,
+            grad=grads,
+            value_fn=lambda weights: self.problem.loss(with_trained(params, weights), key),
+        )
+        return loss, with_trained(moved, optax.apply_updates(trained(params), updates)), opt_state
+
+    def _judge(self, t: jax.Array, state: State, loss: jax.Array) -> State:
+        """Decide whether the run stops at step t, where its loss is `loss`."""
+        rules, error_fn = self.rules, self.problem.error
+        first, streak = state.first_error, state.streak
+        error = loss.astype(first.dtype)
+        if error_fn is None:
+            first = jnp.where(t == 0, error, first)
+        running = state.stopped_at == RUNNING
+        if rules.can_converge:
+            due = t % rules.test_every == 0
+            if error_fn is not None:
+                error = _when(rules.test_every, t, lambda: _real(error_fn(state.params)), error)
+            goal = jnp.maximum((rules.tol or 0.0) * first, rules.atol or 0.0)
+            passed = (error <= goal) & jnp.isfinite(error)
+            streak = jnp.where(running & due, jnp.where(passed, streak + 1, 0), streak)
+        stops = (streak >= rules.hold) | ~jnp.isfinite(error) | (t >= rules.steps)
+        stopped_at = jnp.where(running & stops, t, state.stopped_at)
+        return state._replace(first_error=first, streak=streak, stopped_at=stopped_at)
+
+    def _step(self, t: jax.Array, state: State) -> State:
+        """Judge the parameters after t steps and, unless the run stops there, take the next."""
+        loss, params, opt_state = self.update(state.params, state.opt_state, self._key(t + 1))
+        params, opt_state = _cast_like((params, opt_state), (state.params, state.opt_state))
+        state = self._judge(t, state, loss)
+        running = state.stopped_at == RUNNING
+        if self.problem.measures_optimizer:  # otherwise nobody sees a stopped run's optimizer
+            opt_state = _select(running, opt_state, state.opt_state)
+        return state._replace(params=_select(running, params, state.params), opt_state=opt_state)
+
+    def _measure(self, state: State, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+        metrics = self.problem.measure(state.params, state.opt_state)
+        return _real(self.problem.loss(state.params, key)), jax.tree.map(_real, metrics)
+
+    def advance(self, state: State, t: jax.Array, until: jax.Array) -> tuple[State, Any]:
+        """Go from step t to step `until`. Also return the histories recorded on the way."""
+
+        def steps(t: jax.Array, state: State, end: jax.Array) -> tuple[jax.Array, State]:
+            return lax.while_loop(
+                lambda loop: (loop[0] < end) & _any_running(loop[1].stopped_at),
+                lambda loop: (loop[0] + 1, self._step(*loop)),
+                (t, state),
+            )
+
+        every = self.rules.record_every
+        if every is None:
+            return steps(t, state, until)[1], {}
+
+        def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
+            loss, metrics = self._measure(state, self._key(t + 1))
+            return {"loss": loss, **{f"{name}_history": x for name, x in metrics.items()}}
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
+        first_slot = -(-t // every)
+
+        def stretch(loop: Any) -> Any:
+            t, state, records = loop
+            # A call that begins between two records writes a blank, which the next overwrites.
+            new, slot = _when(every, t, lambda: record(t, state), blank), -(-t // every) - first_slot
+            records = jax.tree.map(lambda column, x: column.at[slot].set(x), records, new)
+            return *steps(t, state, t + jnp.minimum(until - t, every - t % every)), records
+
+        size = min(self.rules.records, RECORDS_A_CALL)
+        return lax.while_loop(
+            lambda loop: (loop[0] < until) & _any_running(loop[1].stopped_at),
+            stretch,
+            (t, state, jax.tree.map(lambda x: jnp.zeros(size, x.dtype), blank)),
+        )[1:]
+
+    def finish(self, state: State) -> dict[str, jax.Array]:
+        """The results of a run that has stopped."""
+        rules = self.rules
+        loss, metrics = self._measure(state, self._key(rules.steps + 1))
+        error = loss if self.problem.error is None else _real(self.problem.error(state.params))
+        finite = [jnp.isfinite(x).all() for x in (loss, *jax.tree.leaves(trained(state.params)))]
+        first = state.first_error
+        sound = jnp.stack(finite).all() & (error.astype(first.dtype) <= BLOW_UP * jnp.abs(first))
+        converged = state.streak >= rules.hold
+        survived = sound & (state.stopped_at == rules.steps)
+        held = jnp.where(converged, (rules.hold - 1) * rules.test_every, 0).astype(jnp.int32)
+        status = jnp.where(converged, CONVERGED, jnp.where(survived, MAX_STEPS, DIVERGED))
+        return {
+            "status": status.astype(jnp.int8),
+            "steps": state.stopped_at - held,
+            "final_loss": loss,
+            **metrics,
+        }
+
+
+def _when(every: int, t: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` if t is a multiple of `every`, at no cost if it is not."""
+    return compute() if every == 1 else lax.cond(t % every == 0, compute, lambda: otherwise)

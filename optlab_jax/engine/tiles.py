@@ -1,0 +1,151 @@
+"""One batch from start to end.
+
+Its tiles advance in rounds that grow with the step count. After a round, the runs that are still
+going are repacked into fewer or narrower tiles, and the others are finished and handed on.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optlab_jax.engine.layout import Batch
+from optlab_jax.engine.programs import Programs
+from optlab_jax.engine.run import RECORDS_A_CALL, RUNNING, State
+
+_CALL_SECONDS = 0.2  # the longest that Ctrl-C waits for
+_ROUND_CALLS = 10  # a round takes at least as long as this many trips to the host
+_COMPILE_SECONDS = 0.1, 5e-4  # a program, and each of its operations
+
+
+class Report(NamedTuple):
+    """What a worker has done since its last report."""
+
+    progress: float  # in runs
+    runs: Batch | None = None  # the runs that have ended
+    columns: Mapping[str, np.ndarray] = {}  # and their results
+
+
+class _Tile(NamedTuple):
+    rows: np.ndarray  # its runs, as positions in the batch; any further lanes are padding
+    identity: tuple[Any, Any]  # their points and seeds
+    state: State
+
+
+class _Worker:
+    def __init__(self, programs: Programs, batch: Batch, device: Any) -> None:
+        self.programs, self.batch, self.device = programs, batch, device
+        self.layout, self.rules = programs.layout, programs.request.rules
+        grid, dtype = programs.request.grid, jnp.result_type(float)
+        self.values = {k: v.astype(dtype) for k, v in grid.values_at(batch.points).items()}
+        self.seeds = grid.seeds[batch.seeds].astype(np.uint32)
+        self.histories = {
+            name: np.empty((len(self.seeds), self.rules.records), column.dtype)
+            for name, column in programs.traced["advance"].result[1].items()
+        }
+
+    def _program(self, name: str, width: int) -> Any:
+        return self.programs.get(name, width, self.device).result()
+
+    def _identity(self, rows: np.ndarray, width: int) -> tuple[Any, Any]:
+        lanes = np.resize(rows, width)  # padding repeats runs, so it stops when they do
+        point, seed = (rows[0] if self.layout.shared == x else lanes for x in ("point", "seed"))
+        return {name: values[point] for name, values in self.values.items()}, self.seeds[seed]
+
+    def start(self) -> list[_Tile]:
+        width, rows = self.layout.width, np.arange(len(self.seeds))
+        for name in ("advance", "start", "finish"):  # side by side, the slowest first
+            self.programs.get(name, width, self.device)
+        parts = [(rows[i : i + width], self._identity(rows[i : i + width], width)) for i in rows[::width]]
+        return [_Tile(part, who, self._program("start", width)(*who)) for part, who in parts]
+
+    def advance(self, tile: _Tile, t: int, end: int, width: int) -> tuple[_Tile, int]:
+        """Move a tile from step t towards `end`, in one call that is short enough to wait for."""
+        every, program = self.rules.record_every, self._program("advance", width)
+        stride = self.programs.steps_a_call
+        until = min(end, t + stride, end if every is None else t + every * RECORDS_A_CALL)
+        began = time.perf_counter()
+        state, records = program(*tile.identity, tile.state, np.int32(t), np.int32(until))
+        stopped_at = np.asarray(state.stopped_at)
+        done = (until if (stopped_at == RUNNING).any() else max(t, stopped_at.max()) + 1) - t
+        fitting = int(done * _CALL_SECONDS / (time.perf_counter() - began))
+        self.programs.steps_a_call = max(1, min(fitting, 32 * stride))
+        if every is not None:
+            first, last = -(-t // every), -(-until // every)
+            for name, column in records.items():
+                self.histories[name][tile.rows, first:last] = np.asarray(column)[: len(tile.rows), : last - first]
+        return tile._replace(state=state), until
+
+    def cut(self, rows: np.ndarray, state: State, picked: np.ndarray, width: int) -> list[_Tile]:
+        """Tiles of the `picked` runs among `rows`, whose states are stacked in `state`."""
+        parts = [picked[i : i + width] for i in range(0, len(picked), width)]
+        return [
+            _Tile(
+                rows[part],
+                self._identity(rows[part], width),
+                jax.tree.map(lambda x, lanes=np.resize(part, width): x[lanes], state),
+            )
+            for part in parts
+        ]
+
+    def finish(self, tile: _Tile) -> tuple[Batch, dict[str, np.ndarray]]:
+        rows, state = tile.rows, tile.state
+        if self.rules.tol is not None and np.any(np.asarray(state.first_error) < 0):
+            raise ValueError(
+                "`tol` is a share of the starting error, but that is negative. Give the Problem"
+                " an `error` that is 0 at the solution and positive elsewhere."
+            )
+        results = self._program("finish", self.layout.width)(*tile.identity, state)
+        columns = {name: np.asarray(column)[: len(rows)] for name, column in results.items()}
+        for name, history in self.histories.items():
+            steps = np.arange(self.rules.records) * self.rules.record_every
+            reached = steps <= np.asarray(state.stopped_at)[: len(rows), None]
+            columns[name] = np.where(reached, history[rows], np.nan)
+        return Batch(self.batch.group, self.batch.points[rows], self.batch.seeds[rows]), columns
+
+
+def _running(tile: _Tile) -> int:
+    return int(np.count_nonzero(np.asarray(tile.state.stopped_at)[: len(tile.rows)] == RUNNING))
+
+
+def _stack(tiles: list[_Tile]) -> tuple[np.ndarray, State]:
+    def join(*leaves: Any) -> np.ndarray:
+        pairs = zip(leaves, tiles, strict=True)
+        return np.concatenate([np.asarray(leaf)[: len(tile.rows)] for leaf, tile in pairs])
+
+    return np.concatenate([t.rows for t in tiles]), jax.tree.map(join, *(t.state for t in tiles))
+
+
+def run_batch(programs: Programs, batch: Batch, device: Any) -> Iterator[Report]:
+    """Run `batch`, reporting after every call of a program, so that the caller can stop it."""
+    worker, layout = _Worker(programs, batch, device), programs.layout
+    last, width = programs.request.rules.steps + 1, layout.width
+    shortest = int(_ROUND_CALLS * layout.hardware.call_seconds / layout.step_seconds(width)) + 1
+    # Narrower tiles need another program: compile it once padding has cost this batch its share.
+    compile_seconds = _COMPILE_SECONDS[0] + _COMPILE_SECONDS[1] * layout.cost.operations
+    patience = compile_seconds * min(1.0, 8 * len(batch.seeds) / (layout.tiles * width))
+    tiles, t, wasted = worker.start(), 0, 0.0
+    while tiles:
+        end = min(last, t + max(shortest, t // 8))
+        for i in range(len(tiles)):
+            reached = t
+            while reached < end and _running(tiles[i]):
+                tiles[i], reached = worker.advance(tiles[i], reached, end, width)
+                yield Report(0.0)
+        yield Report(sum(len(tile.rows) for tile in tiles) * (end - t) / last)
+        running, narrow = sum(map(_running, tiles)), max(1, width // 4)
+        if running <= narrow:
+            wasted += (end - t) * (layout.step_seconds(width) - layout.step_seconds(narrow))
+        t = end
+        if wasted > patience:
+            width, wasted = narrow, 0.0
+        elif -(-running // width) == len(tiles):
+            continue
+        rows, state = _stack(tiles)
+        going = state.stopped_at == RUNNING
+        for tile in worker.cut(rows, state, np.flatnonzero(~going), layout.width):
+            yield Report(len(tile.rows) * (last - t) / last, *worker.finish(tile))
+        tiles = worker.cut(rows, state, np.flatnonzero(going), width)

@@ -1,0 +1,157 @@
+"""Whole optimizers: an update rule chained with Optax's weight decay and learning rate.
+
+The whole chain runs in float32 or wider, so a 16-bit update is rounded once, at the end.
+"""
+
+from typing import Any
+
+import optax
+
+from optlab_jax import checks
+from optlab_jax.checks import Scalar
+from optlab_jax.transforms import trees
+from optlab_jax.transforms.adaptive import adam_rule, rms_rule
+from optlab_jax.transforms.momentum import trace_rule
+
+
+def _scalar_or_schedule(name: str, value: Any) -> Any:
+    if callable(value):
+        return value
+    value = checks.number(name, value)
+    return value if isinstance(value, float) else value * 1.0  # an integer rate becomes a float
+
+
+def _descend(learning_rate: Any) -> optax.GradientTransformation:
+    if learning_rate is not None:
+        learning_rate = _scalar_or_schedule("learning_rate", learning_rate)
+    return optax.scale_by_learning_rate(learning_rate)
+
+
+def _momentum(
+    momentum: Scalar | None, nesterov: Any, accumulator_dtype: Any = None, dampening: Scalar = 0.0
+) -> optax.GradientTransformation:
+    if momentum is not None:
+        return trace_rule(momentum, nesterov, accumulator_dtype, dampening, name="momentum")
+    if checks.flag("nesterov", nesterov) is True:
+        raise ValueError("`nesterov=True` needs `momentum`. Set it, for example to 0.9.")
+    checks.number("dampening", dampening, checks.Range(0, 0, "0 unless `momentum` is set"))
+    return optax.identity()
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: Scalar | None = None,
+    nesterov: Any = False,
+    accumulator_dtype: Any = None,
+    *,
+    dampening: Scalar = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Gradient descent, with momentum if asked.
+
+        m ← β·m + (1 − dampening)·g
+        w ← w − η·m
+
+    Args:
+        learning_rate: η, or a schedule for it.
+        momentum: β, from 0 to 1; None keeps no state.
+        nesterov, accumulator_dtype, dampening: as in `trace`.
+
+    >>> optimizer = ol.sgd(0.25, momentum=0.9)
+    >>> float(optimizer.update(2.0, optimizer.init(0.0))[0])
+    -0.5
+    """
+    rule = _momentum(momentum, nesterov, accumulator_dtype, dampening)
+    return trees.on_any_tree(optax.chain(rule, _descend(learning_rate)))
+
+
+def rmsprop(
+    learning_rate: optax.ScalarOrSchedule,
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: Any = True,
+    centered: bool = False,
+    momentum: Scalar | None = None,
+    nesterov: Any = False,
+    bias_correction: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """RMSProp: steps whose size does not depend on the gradient's.
+
+        v ← β·v + (1 − β)·g²
+        w ← w − η·g / √(v + ε)
+
+    Args:
+        learning_rate: η, or a schedule for it.
+        decay, eps, initial_scale, eps_in_sqrt, bias_correction: as in `scale_by_rms`.
+        centered: whether to subtract the squared moving average of g from v.
+        momentum, nesterov: a `trace` of the steps, if `momentum` is not None.
+
+    >>> optimizer = ol.rmsprop(0.1, decay=0.75)
+    >>> round(float(optimizer.update(300.0, optimizer.init(0.0))[0]), 5)
+    -0.2
+    """
+    rule = rms_rule(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered)
+    return trees.on_any_tree(
+        optax.chain(rule, _descend(learning_rate), _momentum(momentum, nesterov))
+    )
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: Any = False,
+    bias_correction: Any = True,
+    nu_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam: `scale_by_adam`, which describes the other arguments, times the rate.
+
+        w ← w − η·m̂ / (√v̂ + ε)
+
+    Args:
+        learning_rate: η, or a schedule for it.
+
+    >>> optimizer = ol.adam(0.001)
+    >>> round(float(optimizer.update(1e20, optimizer.init(0.0))[0]), 8)
+    -0.001
+    """
+    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, nu_dtype)
+    return trees.on_any_tree(optax.chain(rule, _descend(learning_rate)))
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: Any = False,
+    bias_correction: Any = True,
+    nu_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with decoupled weight decay. `scale_by_adam` describes the other arguments.
+
+        w ← w − η·(m̂ / (√v̂ + ε) + λ·w)
+
+    Args:
+        learning_rate: η, or a schedule for it.
+        weight_decay: λ, or a schedule for it.
+        mask: which leaves decay, as a tree of bools or a function that gives one.
+
+    >>> optimizer = ol.adamw(0.1, weight_decay=0.5)
+    >>> round(float(optimizer.update(1.0, optimizer.init(2.0), 2.0)[0]), 5)
+    -0.2
+    """
+    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, nu_dtype)
+    shrink = optax.add_decayed_weights(_scalar_or_schedule("weight_decay", weight_decay), mask)
+    return trees.on_any_tree(
+        optax.chain(rule, trees.with_zeros_for_none(shrink), _descend(learning_rate))
+    )

@@ -1,0 +1,6 @@
+"""Ready-made problems, and the data that the experiments use."""
+
+from optlab_jax.problems.datasets import Splits, digits, wine
+from optlab_jax.problems.synthetic import lessard, quadratic, sinusoid, spectrum, wilson
+
+__all__ = ["Splits", "digits", "lessard", "quadratic", "sinusoid", "spectrum", "wilson", "wine"]

@@ -1,0 +1,121 @@
+"""What a task is: how to start, what to descend, and what to measure."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Params = Any
+
+
+class Variables(NamedTuple):
+    """The parameters of a problem that has state, such as BatchNorm statistics."""
+
+    params: Any  # what the optimizer trains
+    state: Any  # what the loss replaces at each step
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A task for an optimizer.
+
+    Args:
+        init: `init(key) -> params`.
+        loss: `loss(params, key) -> scalar`. It draws its minibatch or noise from `key`.
+        error: `error(params) -> scalar`, 0 or more: what `tol` is tested on, in place of the loss.
+        metrics: `{name: fn(params) -> scalar}`. A function that has a parameter named `opt_state`
+            is also given the optimizer's state.
+        chance: `{metric: value}`, what a model that ignores its input scores. By it, `compare`
+            recognises a run that has collapsed.
+
+    >>> problem = ol.Problem(
+    ...     init=lambda key: jax.random.normal(key, (3,)),
+    ...     loss=lambda w, key: jnp.sum((w - 1) ** 2),
+    ... )
+    >>> ol.sweep(problem, ol.sgd(0.5), seeds=2, steps=1, progress=False).final_loss.values < 1e-9
+    array([ True,  True])
+    """
+
+    init: Callable[[jax.Array], Params]
+    loss: Callable[[Params, jax.Array], Any]
+    error: Callable[[Params], Any] | None = None
+    metrics: Mapping[str, Callable[..., Any]] | None = None
+    _: dataclasses.KW_ONLY
+    chance: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    loss_and_state: Callable[[Variables, jax.Array], tuple[Any, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metrics or {}, Mapping):
+            raise TypeError("`metrics` must be a dict, such as {'norm': jnp.linalg.norm}.")
+        functions = [("init", self.init), ("loss", self.loss), *(self.metrics or {}).items()]
+        for name, function in functions + ([] if self.error is None else [("error", self.error)]):
+            if not callable(function):
+                raise TypeError(f"`{name}` must be a function, but is {function!r}.")
+
+    @classmethod
+    def with_state(
+        cls,
+        init: Callable[[jax.Array], Variables],
+        loss_and_state: Callable[[Variables, jax.Array], tuple[Any, Any]],
+        error: Callable[[Variables], Any] | None = None,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        *,
+        chance: Mapping[str, float] | None = None,
+    ) -> Self:
+        """A problem with state that the optimizer never touches.
+
+        `init` returns `Variables(params, state)`, every other function is given those, and
+        `loss_and_state(variables, key)` returns the loss and the next state.
+        """
+        return cls(
+            lambda key: Variables(*init(key)),
+            lambda variables, key: loss_and_state(variables, key)[0],
+            error,
+            metrics,
+            chance=chance or {},
+            loss_and_state=loss_and_state,
+        )
+
+    def gradient(self, params: Params, key: jax.Array) -> tuple[jax.Array, Params, Params]:
+        """The loss, its gradient by the trained parameters, and `params` with its next state."""
+
+        def objective(weights: Params) -> tuple[Any, Any]:
+            if self.loss_and_state is None:
+                return self.loss(with_trained(params, weights), key), None
+            return self.loss_and_state(with_trained(params, weights), key)
+
+        differentiate = jax.value_and_grad(objective, has_aux=True, allow_int=True)
+        (value, state), grads = differentiate(trained(params))
+        # JAX's gradient by a complex number is the conjugate of the direction of ascent.
+        grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+        if self.loss_and_state is not None:
+            params = params._replace(state=optax.tree.cast_like(state, params.state))
+        return value, grads, params
+
+    def measure(self, params: Params, opt_state: Any) -> dict[str, Any]:
+        """Every metric, by name."""
+        return {
+            name: metric(params, opt_state=opt_state) if _wants_state(metric) else metric(params)
+            for name, metric in (self.metrics or {}).items()
+        }
+
+    @property
+    def measures_optimizer(self) -> bool:
+        return any(_wants_state(metric) for metric in (self.metrics or {}).values())
+
+
+def trained(params: Params) -> Params:
+    """The part of `params` that an optimizer sees."""
+    return params.params if isinstance(params, Variables) else params
+
+
+def with_trained(params: Params, weights: Params) -> Params:
+    return params._replace(params=weights) if isinstance(params, Variables) else weights
+
+
+def _wants_state(metric: Callable[..., Any]) -> bool:
+    return "opt_state" in inspect.signature(metric).parameters

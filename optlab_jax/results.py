@@ -1,0 +1,174 @@
+"""Results as files: the Dataset, its figure and its claims."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optlab_jax import checks, files
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+_PART = "__"  # between the name of a part and the name of its variable, dimension or attribute
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """The versions of the libraries that decide a result."""
+    import jax
+    import numpy
+    import optax
+
+    own = importlib.metadata.version("optlab-jax")
+    found = {library.__name__: library.__version__ for library in (jax, optax, numpy)}
+    return {f"{name}_version": v for name, v in {"optlab_jax": own, **found}.items()}
+
+
+def stamp() -> dict[str, Any]:
+    """The attributes that every result carries."""
+    return {"format_version": FORMAT_VERSION, **versions()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """A prediction, what the runs measured, and whether the two agree.
+
+    Make one with `near`, `above` or `below`, which compute `holds`. What they are given as
+    `measured` is a number, or a `stats.Estimate`, whose interval is then kept.
+    """
+
+    claim: str
+    predicted: float | str
+    measured: float | None  # None where the runs gave no finite number
+    interval: tuple[float | None, float | None] | None
+    holds: bool
+
+    @classmethod
+    def _judged(cls, claim: str, predicted: float | str, measured: Any, test: Any) -> "Claim":
+        has_interval = isinstance(measured, tuple)
+        value, low, high = map(float, measured if has_interval else [measured] * 3)
+        shown = [x if math.isfinite(x) else None for x in (value, low, high)]
+        interval = (shown[1], shown[2]) if has_interval else None
+        return cls(claim, predicted, shown[0], interval, bool(test(value, low, high)))
+
+    @classmethod
+    def near(cls, claim: str, predicted: Any, measured: Any, within: float) -> "Claim":
+        """Holds if the measurement is at most `within` from the prediction."""
+        goal, text = float(predicted), f"{claim} (±{within:.2g})"
+        return cls._judged(text, goal, measured, lambda value, *_: abs(value - goal) <= within)
+
+    @classmethod
+    def above(cls, claim: str, bound: float, measured: Any) -> "Claim":
+        """Holds if the measurement, with its whole interval, lies above `bound`."""
+        return cls._judged(claim, f"> {bound:.3g}", measured, lambda _, low, __: low > bound)
+
+    @classmethod
+    def below(cls, claim: str, bound: float, measured: Any) -> "Claim":
+        """Holds if the measurement, with its whole interval, lies below `bound`."""
+        return cls._judged(claim, f"< {bound:.3g}", measured, lambda _, __, high: high < bound)
+
+    def cells(self) -> list[str]:
+        """The claim as a row of a table with `CLAIM_HEADINGS`."""
+        interval = "" if self.interval is None else " to ".join(map(_text, self.interval))
+        verdict = "holds" if self.holds else "FAILS"
+        return [self.claim, _text(self.predicted), _text(self.measured), interval, verdict]
+
+
+CLAIM_HEADINGS = ["claim", "predicted", "measured", "95% interval", "verdict"]
+
+
+def _text(value: float | str | None) -> str:
+    return "not finite" if value is None else value if isinstance(value, str) else f"{value:.4g}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of text in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def combine(**parts: "xr.Dataset") -> "xr.Dataset":
+    """Several sweeps as one Dataset, with `PART__` before every name. `part` undoes it."""
+    import xarray as xr
+
+    renamed = [
+        data.rename({name: f"{part}{_PART}{name}" for name in {*data.variables, *data.dims}})
+        for part, data in parts.items()
+    ]
+    own = {
+        f"{part}{_PART}{name}": value
+        for part, data in parts.items()
+        for name, value in data.attrs.items()
+        if name not in stamp()
+    }
+    return xr.merge(renamed, combine_attrs="drop").assign_attrs(stamp() | own)
+
+
+def part(result: "xr.Dataset", name: str) -> "xr.Dataset":
+    """One of the sweeps that `combine` put together."""
+    prefix = name + _PART
+    data = result[[variable for variable in result.data_vars if str(variable).startswith(prefix)]]
+    if not data.data_vars:
+        known = dict.fromkeys(str(v).partition(_PART)[0] for v in result.data_vars if _PART in str(v))
+        raise ValueError(f"This result has no part {name!r}. {checks.choices(name, known)}")
+    data = data.drop_vars([c for c in data.coords if not str(c).startswith(prefix)])
+    data.attrs = {k.removeprefix(prefix): v for k, v in result.attrs.items() if k.startswith(prefix)}
+    return data.rename({old: str(old).removeprefix(prefix) for old in {*data.variables, *data.dims}})
+
+
+def save(
+    folder: str | os.PathLike[str],
+    name: str,
+    result: "xr.Dataset",
+    figure: "Figure | None" = None,
+    claims: Sequence[Claim] | None = None,
+) -> list[Path]:
+    """Write `NAME.nc` and, if given, `NAME.png` and `NAME.json`. Return their paths.
+
+    No earlier file is replaced until all the new ones are complete.
+    """
+    if not name or Path(name).name != name:
+        raise ValueError(f"The name {name!r} must be a plain file name, without a folder.")
+    writers: dict[str, Any] = {"nc": lambda path: result.to_netcdf(path, engine="h5netcdf")}
+    if figure is not None:
+        writers["png"] = lambda path: figure.savefig(path, format="png", dpi=200)
+    if claims is not None:
+        text = json.dumps([dataclasses.asdict(claim) for claim in claims], indent=2)
+        writers["json"] = lambda path: path.write_text(text + "\n")
+    paths = [files.writable_folder(folder) / f"{name}.{suffix}" for suffix in writers]
+    with contextlib.ExitStack() as stack:
+        for path, write in zip(paths, writers.values(), strict=True):
+            write(stack.enter_context(files.replacing(path)))
+    return paths
+
+
+def load(path: str | os.PathLike[str]) -> "xr.Dataset":
+    """Read a saved result whole. The error for a damaged or newer one names the file."""
+    import xarray as xr
+
+    try:
+        result = xr.load_dataset(path, engine="h5netcdf")
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{path} is missing or damaged ({error}). Make it again.") from error
+    if result.attrs.get("format_version", 0) > FORMAT_VERSION:
+        raise ValueError(f"{path} comes from a newer release. Upgrade optlab_jax to open it.")
+    return result
+
+
+def load_claims(path: str | os.PathLike[str]) -> list[Claim]:
+    try:
+        claims = [Claim(**entry) for entry in json.loads(Path(path).read_bytes())]
+        for claim in claims:
+            claim.cells()
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"{path} is missing or damaged ({error}). Make it again.") from error
+    return claims

@@ -1,0 +1,125 @@
+"""Trees as people have them: mixed precisions, integer leaves, missing gradients.
+
+`on_any_tree` stands between the user and an update rule, so that a rule sees only gradients of at
+least float32, and None for each leaf that must not move.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optlab_jax.transforms import precision
+
+Tree = Any
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _is_inexact(x: Any) -> bool:
+    return jax.dtypes.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
+def map_step(step: Callable[..., tuple[Any, ...]], gradients: Tree, *states: Tree) -> list[Tree]:
+    """Apply `step(gradient, *state) -> (update, *state)` to each leaf, and return those trees.
+
+    Where the gradient is None, so is the update, and the state is kept. Callers jit their step,
+    so that it is traced once for each shape and not once for each leaf.
+    """
+    leaves, tree = jax.tree.flatten(gradients, is_leaf=_is_none)
+    rows = zip(leaves, *(tree.flatten_up_to(state) for state in states), strict=True)
+    results = [row if row[0] is None else step(*row) for row in rows]
+    return [tree.unflatten([row[i] for row in results]) for i in range(1 + len(states))]
+
+
+def accumulator(params: Tree, dtype: Any = None, fill: Any = 0.0) -> Tree:
+    """A new accumulator: float32 or wider, unless `dtype` asks otherwise."""
+
+    def new(path: Any, param: Any) -> jax.Array:
+        if not _is_inexact(param):
+            return jnp.zeros_like(param)
+        if jnp.iscomplexobj(param) and dtype is not None and dtype.kind != "c":
+            raise TypeError(
+                f"The parameter {jax.tree_util.keystr(path)} is complex, and an accumulator of"
+                f" dtype {dtype} would drop its imaginary part. Leave the dtype as None."
+            )
+        own = precision.wide(jnp.result_type(param)) if dtype is None else dtype
+        return jnp.full_like(param, fill, own)
+
+    return jax.tree.map_with_path(new, params)
+
+
+def _parameter_shaped(state: Any) -> Tree:
+    """An accumulator of `state`, to stand in for parameters that the caller did not pass."""
+    first = state if hasattr(state, "_fields") else state[0]
+    return next((getattr(first, f) for f in ("nu", "trace", "ema") if hasattr(first, f)), None)
+
+
+def _gradient(path: Any, gradient: Any, param: Any) -> jax.Array | None:
+    """A gradient as the rules want it, or None where the leaf must not move."""
+    if gradient is None or param is None or jnp.result_type(gradient) == jax.dtypes.float0:
+        return None
+    name = jax.tree_util.keystr(path) or "the parameter"
+    if jnp.shape(gradient) != jnp.shape(param):
+        raise ValueError(
+            f"The gradient for {name} has shape {jnp.shape(gradient)}, but the parameter has shape"
+            f" {jnp.shape(param)}. Reshape the gradient, or call `init` on these parameters."
+        )
+    if not _is_inexact(param):
+        return None
+    if jnp.iscomplexobj(gradient) and not jnp.iscomplexobj(param):
+        raise TypeError(f"The gradient for {name} is complex, but it is real. Pass the real part.")
+    return precision.cast(gradient, precision.wide(precision.promote(gradient, param)))
+
+
+def _update(update: jax.Array | None, gradient: Any, param: Any, has_params: bool) -> Any:
+    """An update as the user expects it: zero if nothing moved, else in Optax's dtype."""
+    if update is None:
+        return None if param is None else jnp.zeros_like(param)
+    follows_gradient = not has_params and precision.is_narrow(jnp.result_type(gradient))
+    dtype = precision.promote(gradient, gradient if follows_gradient else param)
+    if dtype == jnp.float16:
+        update = precision.clip(update, precision.largest(dtype)) + precision.alarm(update)
+    return update.astype(dtype)
+
+
+def on_any_tree(rule: Any) -> Any:
+    """Let `rule`, a transformation or a chain of them, take any tree in any precision."""
+
+    def update_fn(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
+        shapes = _parameter_shaped(state) if params is None else params
+        if shapes is None:
+            shapes = jax.tree.map(lambda g: g if _is_inexact(g) else jnp.zeros(jnp.shape(g)), updates)
+        gradients = jax.tree.map_with_path(_gradient, updates, shapes, is_leaf=_is_none)
+        widened = jax.tree.map(
+            lambda p: precision.cast(p, precision.wide(jnp.result_type(p))) if _is_inexact(p) else p,
+            params,
+        )
+        result, state = rule.update(gradients, state, widened, **extra_args)
+        result = jax.tree.map(
+            lambda g, u, given, p: _update(None if g is None else u, given, p, params is not None),
+            *(gradients, result, updates, shapes),
+            is_leaf=_is_none,
+        )
+        return result, state
+
+    return type(rule)(rule.init, update_fn)
+
+
+def with_zeros_for_none(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Hand `rule` whole trees: a mask function fails on one with holes."""
+
+    def update_fn(updates: Tree, state: Any, params: Tree = None) -> Any:
+        if params is not None:
+            updates = jax.tree.map(
+                lambda u, p: jnp.zeros_like(p) if u is None and p is not None else u,
+                *(updates, params),
+                is_leaf=_is_none,
+            )
+        return rule.update(updates, state, params)
+
+    return optax.GradientTransformation(rule.init, update_fn)
