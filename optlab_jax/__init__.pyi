@@ -1,9 +1,11 @@
 from . import plots as plots
 from . import problems as problems
+from . import report as report
 from . import results as results
 from . import theory as theory
 from .analysis import stats as stats
 from .analysis.comparison import compare as compare
+from .analysis.failures import failure as failure
 from .diagnostics.curvature import sharpness as sharpness
 from .diagnostics.diagnosis import Diagnosis as Diagnosis
 from .diagnostics.diagnosis import diagnose as diagnose
@@ -16,7 +18,7 @@ from .optimizers import adam as adam
 from .optimizers import adamw as adamw
 from .optimizers import rmsprop as rmsprop
 from .optimizers import sgd as sgd
-from .problems import networks as networks
+from . import networks as networks
 from .problems.base import Problem as Problem
 from .problems.base import Variables as Variables
 from .problems.supervised import from_flax as from_flax

@@ -118,11 +118,23 @@ def part(result: "xr.Dataset", name: str) -> "xr.Dataset":
     prefix = name + _PART
     data = result[[variable for variable in result.data_vars if str(variable).startswith(prefix)]]
     if not data.data_vars:
-        known = dict.fromkeys(str(v).partition(_PART)[0] for v in result.data_vars if _PART in str(v))
+        known = dict.fromkeys(
+            str(v).partition(_PART)[0] for v in result.data_vars if _PART in str(v)
+        )
         raise ValueError(f"This result has no part {name!r}. {checks.choices(name, known)}")
     data = data.drop_vars([c for c in data.coords if not str(c).startswith(prefix)])
-    data.attrs = {k.removeprefix(prefix): v for k, v in result.attrs.items() if k.startswith(prefix)}
-    return data.rename({old: str(old).removeprefix(prefix) for old in {*data.variables, *data.dims}})
+    data.attrs = {
+        k.removeprefix(prefix): v for k, v in result.attrs.items() if k.startswith(prefix)
+    }
+    return data.rename(
+        {old: str(old).removeprefix(prefix) for old in {*data.variables, *data.dims}}
+    )
+
+
+def plain_name(name: str) -> str:
+    if not name or Path(name).name != name:
+        raise ValueError(f"The name {name!r} must be a plain file name, without a folder.")
+    return name
 
 
 def save(
@@ -136,8 +148,7 @@ def save(
 
     No earlier file is replaced until all the new ones are complete.
     """
-    if not name or Path(name).name != name:
-        raise ValueError(f"The name {name!r} must be a plain file name, without a folder.")
+    name = plain_name(name)
     writers: dict[str, Any] = {"nc": lambda path: result.to_netcdf(path, engine="h5netcdf")}
     if figure is not None:
         writers["png"] = lambda path: figure.savefig(path, format="png", dpi=200)

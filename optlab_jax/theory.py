@@ -49,7 +49,9 @@ def _step_matrix(curvature: Any, learning_rate: Any, momentum: Any, nesterov: bo
     """The 2 × 2 matrix by which one step maps (w, m) along one eigenvector."""
     h, eta, beta = np.broadcast_arrays(curvature, learning_rate, momentum)
     by_w, by_m = ((1 + beta) * h, beta**2) if nesterov else (h, beta)
-    return np.moveaxis(np.array([[1 - eta * by_w, -eta * by_m], [h, beta]], float), (0, 1), (-2, -1))
+    return np.moveaxis(
+        np.array([[1 - eta * by_w, -eta * by_m], [h, beta]], float), (0, 1), (-2, -1)
+    )
 
 
 def rate(

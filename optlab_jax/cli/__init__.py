@@ -1,0 +1,50 @@
+"""The `optlab` command. Nothing here imports JAX before a command needs it."""
+
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from optlab_jax.cli import experiments, own
+from optlab_jax.cli.errors import USER_ERRORS, complain
+
+
+def _report(folder: tyro.conf.Positional[str]) -> None:
+    """Write FOLDER/report.html from the results saved there.
+
+    Example: optlab report results
+
+    Args:
+        folder: where the results are.
+    """
+    from optlab_jax import report
+
+    print(f"Wrote {report.write(folder)}")
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if args is None else args) or ["--help"]
+    args, sizes = experiments.split_sizes(args)
+    commands = {
+        "list": experiments.list_all,
+        "run": experiments.runner(sizes),
+        "sweep": own.sweep,
+        "compare": own.compare,
+        "diagnose": own.diagnose,
+        "report": _report,
+    }
+    try:
+        status = tyro.extras.subcommand_cli_from_dict(
+            commands,  # type: ignore[arg-type]
+            prog="optlab",
+            description="Measure what an optimizer does. Try: optlab run condition_number --quick",
+            args=args,
+            config=(tyro.conf.FlagCreatePairsOff,),
+        )
+    except USER_ERRORS as error:
+        complain(error)
+        return 1
+    except KeyboardInterrupt:
+        print("optlab: interrupted", file=sys.stderr)
+        return 130
+    return status or 0

@@ -1,0 +1,1 @@
+"""What an optimizer meets and does: curvature, effective steps, norms."""

@@ -92,9 +92,13 @@ def sweep(
             for i, mask in todo.items()
             for batch in layout.batches(i, mask, layouts[i], rules.can_converge)
         ]
-        reports = stack.enter_context(contextlib.closing(executor.run(request, traced, layouts, batches)))
+        reports = stack.enter_context(
+            contextlib.closing(executor.run(request, traced, layouts, batches))
+        )
         next(reports)
-        dataset = table.empty_dataset(attrs)  # xarray is slow to import: do it while workers compile
+        dataset = table.empty_dataset(
+            attrs
+        )  # xarray is slow to import: do it while workers compile
         total = math.prod(request.grid.shape)
         done = total - sum(len(batch.seeds) for batch in batches)
         bar = stack.enter_context(_bar(progress, total, done)) if progress else None

@@ -68,7 +68,11 @@ class Grid:
 
     def coords(self) -> dict[str, np.ndarray]:
         first = {} if self.optimizers is None else {"optimizer": np.array(self.optimizers)}
-        return {**first, **{name: axis.labels for name, axis in self.axes.items()}, "seed": self.seeds}
+        return {
+            **first,
+            **{name: axis.labels for name, axis in self.axes.items()},
+            "seed": self.seeds,
+        }
 
 
 def label(value: Any) -> str:

@@ -103,7 +103,9 @@ def choose(todo: np.ndarray, cost: Cost, machine: Hardware) -> Layout:
         return layout
     # A resumed sweep keeps the program of an unbroken one, and so its bits, unless that is slow.
     whole = best(np.ones_like(todo))
-    kept = dataclasses.replace(whole, tiles=int(np.sum(-(-_families(todo, whole.shared) // whole.width))))
+    kept = dataclasses.replace(
+        whole, tiles=int(np.sum(-(-_families(todo, whole.shared) // whole.width)))
+    )
     return kept if kept.seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
 
 

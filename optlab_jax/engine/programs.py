@@ -1,13 +1,10 @@
 """`Run`, traced once for a group and compiled for a tile.
 
 The user's functions are traced anew in every sweep, and the arrays that they close over become
-arguments. Executables are cached by the text of their program. So a repeated sweep compiles
-nothing, and changed data can never meet an old constant.
+arguments, so changed data can never meet an old constant.
 """
 
-import collections
 import functools
-import hashlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,17 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax.engine import request as requests
+from optlab_jax.engine import xla
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.layout import Layout
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.run import Run, State, is_key
-
-_CACHE_SIZE = 96
-_BRIEF_SECONDS = 0.02
-_SHORT_SUM = 2**14  # a float32 sum this long loses under 1e-5 without pairwise summation
-
-_executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-_executables_lock = threading.Lock()
 
 
 class Traced(NamedTuple):
@@ -69,7 +60,9 @@ def trace_run(request: Request, group: Group) -> dict[str, Traced]:
 
     def start(point: dict[str, Any], seed: jax.Array) -> State:
         state = run(point, seed).start()
-        template.extend(jax.random.key_impl(x) if is_key(x) else None for x in jax.tree.leaves(state))
+        template.extend(
+            jax.random.key_impl(x) if is_key(x) else None for x in jax.tree.leaves(state)
+        )
         return pack(state)
 
     def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: jax.Array) -> Any:
@@ -89,49 +82,19 @@ def trace_run(request: Request, group: Group) -> dict[str, Traced]:
     }
 
 
-def _options(layout: Layout, calls: int, device: Any) -> dict[str, Any]:
-    """What XLA's CPU compiler should do differently, for a tile that takes `calls` steps."""
-    if device.platform != "cpu":
-        return {}
-    # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
-    if calls == 1 or calls * layout.seconds < _BRIEF_SECONDS:
-        options["xla_cpu_use_fusion_emitters"] = False  # slower code, compiled four times as fast
-    skipped = []
-    if layout.tiles >= layout.hardware.workers:  # every core already has a tile
-        options["xla_cpu_multi_thread_eigen"] = False
-        skipped.append("cpu-parallel-task-assigner")
-    if layout.cost.longest_sum <= _SHORT_SUM:  # short sums are fastest fused with what they sum
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-        skipped.append("tree_reduction_rewriter")
-    return {**options, "xla_disable_hlo_passes": ",".join(skipped)}
+def _one_by_one(call: Callable[..., Any], axes: tuple[int | None, ...], width: int) -> Any:
+    """What `jax.vmap(call, axes)` computes, as a loop."""
 
+    def tile(*args: Any) -> Any:
+        def lane(i: jax.Array) -> Any:
+            pairs = zip(args, axes, strict=True)
+            return call(
+                *(x if axis is None else jax.tree.map(lambda y: y[i], x) for x, axis in pairs)
+            )
 
-def _compile_with(lowered: Any, options: dict[str, Any]) -> Any:
-    """Compile, leaving out options that this XLA does not know. Only speed rests on them."""
-    try:
-        return lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        known = {name: value for name, value in options.items() if name not in str(error)}
-        if known == options:
-            raise
-        return _compile_with(lowered, known)
+        return jax.lax.map(lane, jnp.arange(width))
 
-
-def _compile(lowered: Any, options: dict[str, Any], device: Any) -> Any:
-    text = lowered.as_text()
-    key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, str(options), device)
-    with _executables_lock:
-        if key in _executables:
-            _executables.move_to_end(key)
-            return _executables[key]
-    executable = _compile_with(lowered, options)
-    if "callback" not in text:  # the text does not say which Python function is called
-        with _executables_lock:
-            _executables[key] = executable
-            if len(_executables) > _CACHE_SIZE:
-                _executables.popitem(last=False)
-    return executable
+    return tile
 
 
 class Compiler:
@@ -198,9 +161,15 @@ class Programs:
         with requests.applied(self.request.settings):
             traced, arguments = self.traced[name], self._arguments(name)
             constants = [self._compiler.place(constant, device) for constant in traced.constants]
-            tile = jax.vmap(traced.call, (None, *(axis for axis, _ in arguments)), axis_size=width)
-            shapes = (tiled(*argument) for argument in arguments)
-            lowered = jax.jit(tile, out_shardings=here).lower(constants, *shapes)
+            axes = (None, *(axis for axis, _ in arguments))
+            shapes = [tiled(*argument) for argument in arguments]
+
+            def lower(tile: Callable[..., Any]) -> Any:
+                # Unused arguments stay, so that the text says which arguments are used.
+                return jax.jit(tile, keep_unused=True, out_shardings=here).lower(constants, *shapes)
+
+            lowered = lower(jax.vmap(traced.call, axes, axis_size=width))
+            if xla.can_deadlock(lowered):
+                lowered = lower(_one_by_one(traced.call, axes, width))
             calls = self.request.rules.steps + 1 if name == "advance" else 1
-            executable = _compile(lowered, _options(self.layout, calls, device), device)
-        return functools.partial(executable, constants)
+            return functools.partial(xla.compiled(lowered, self.layout, calls, device), constants)

@@ -63,7 +63,9 @@ class Rules:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if not self.can_converge and (self.hold, self.test_every) != (1, 1):
-            raise ValueError("`hold` and `test_every` say how a tolerance is tested. Set `tol` too.")
+            raise ValueError(
+                "`hold` and `test_every` say how a tolerance is tested. Set `tol` too."
+            )
 
     @property
     def can_converge(self) -> bool:
@@ -148,12 +150,15 @@ def parse(problem: Any, optimizer: Any, axes: Any, seeds: Any, rules: Rules) -> 
     else:
         raise ValueError("The dict of optimizers is empty. Give at least one.")
     grid, fixed = grids.parse(names, axes, seeds)
-    request = Request(Source("problem", problem), optimizers, grid, fixed, rules, current_settings())
-    _match_names([request.problem, *optimizers.values()], [*grid.axes, *fixed])
+    request = Request(
+        Source("problem", problem), optimizers, grid, fixed, rules, current_settings()
+    )
+    match_names([request.problem, *optimizers.values()], [*grid.axes, *fixed], "the axes")
     return request
 
 
-def _match_names(sources: list[Source], given: list[str]) -> None:
+def match_names(sources: list[Source], given: list[str], where: str) -> None:
+    """Refuse a name that no factory takes, and a factory that lacks one."""
     known = dict.fromkeys(name for source in sources for name in source.names)
     for name in given:
         if not any(source.takes(name) for source in sources):
@@ -166,6 +171,4 @@ def _match_names(sources: list[Source], given: list[str]) -> None:
     for source in sources:
         for name in source.required:
             if name not in given:
-                raise ValueError(
-                    f"The {source.role} needs `{name}`. Add it to `axes`, as a list or one value."
-                )
+                raise ValueError(f"The {source.role} needs `{name}`. Add it to {where}.")

@@ -145,7 +145,10 @@ class Run:
         def stretch(loop: Any) -> Any:
             t, state, records = loop
             # A call that begins between two records writes a blank, which the next overwrites.
-            new, slot = _when(every, t, lambda: record(t, state), blank), -(-t // every) - first_slot
+            new, slot = (
+                _when(every, t, lambda: record(t, state), blank),
+                -(-t // every) - first_slot,
+            )
             records = jax.tree.map(lambda column, x: column.at[slot].set(x), records, new)
             return *steps(t, state, t + jnp.minimum(until - t, every - t % every)), records
 

@@ -51,7 +51,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         if not newer and (missing := _FIELDS - set(manifest)):
             raise KeyError(*missing)
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error}). Restore it, or use a new folder.") from error
+        raise ValueError(
+            f"{path} is damaged ({error}). Restore it, or use a new folder."
+        ) from error
     if newer:
         raise ValueError(
             f"{folder} has store format {manifest['format_version']}, newer than this release's"
@@ -85,7 +87,9 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
             return f"it has {name} = {old['sweep'].get(name)}, and this call has {value}"
     common = [name for name in new["groups"] if name in old["groups"]]
     if not common:
-        return f"it can only be checked against a call that includes one of {', '.join(old['groups'])}"
+        return (
+            f"it can only be checked against a call that includes one of {', '.join(old['groups'])}"
+        )
     for name in common:
         for part, digest in new["groups"][name].items():
             if old["groups"][name][part] != digest:

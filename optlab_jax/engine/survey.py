@@ -70,10 +70,9 @@ def _work(equation: Any) -> float:
     return size * (_RANDOM if name.startswith("random") or name == "sort" else 1)
 
 
-def _longest_sum(jaxpr: Any) -> int:
-    sums = [e for top in jaxpr.eqns for e, _ in _primitives(top) if e.primitive.name == "reduce_sum"]
-    lengths = (math.prod(e.invars[0].aval.shape[i] for i in e.params["axes"]) for e in sums)
-    return max(lengths, default=0)
+def _summed(equation: Any) -> int:
+    axes = equation.params["axes"] if equation.primitive.name == "reduce_sum" else ()
+    return math.prod(equation.invars[0].aval.shape[i] for i in axes)
 
 
 def _cost(loss: Any, others: Any, state: Any) -> Cost:
@@ -93,7 +92,8 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         elif inputs & seeded:
             seeded.update(map(id, equation.outvars))
             seed_work += work
-    made = [v.aval for j in (loss, others) for e in j.jaxpr.eqns for v in e.outvars]
+    every = [e for j in (loss, others) for top in j.jaxpr.eqns for e, _ in _primitives(top)]
+    made = [v.aval for equation in every for v in equation.outvars]
     leaves = jax.tree.leaves(state)
     return Cost(
         operations=_BACKWARD * operations + 2 * len(leaves) + 10,
@@ -102,7 +102,7 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         point_work=sum(_size(v.aval) for v in per_point),
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
-        longest_sum=max(_longest_sum(loss.jaxpr), _longest_sum(others.jaxpr), *map(_size, leaves)),
+        longest_sum=max([*map(_summed, every), *map(_size, leaves)], default=0),
     )
 
 
@@ -125,7 +125,9 @@ def survey(request: Request, group: Group) -> Cost:
             problem, optimizer = request.build(group, point)
             params = jax.tree.map(jnp.asarray, problem.init(key))
             opt_state = optimizer.init(trained(params))
-        loss, value = jax.make_jaxpr(lambda k, p: problem.loss(p, k), return_shape=True)(key, params)
+        loss, value = jax.make_jaxpr(lambda k, p: problem.loss(p, k), return_shape=True)(
+            key, params
+        )
         _require_scalar("The loss", value)
         others, (error, metrics) = jax.make_jaxpr(
             lambda p, s: (problem.error and problem.error(p), problem.measure(p, s)),
@@ -163,9 +165,11 @@ def _check_values(request: Request, deferred: list[Any], derive: Any) -> None:
         values = grid.values_at(np.arange(grid.shape[1]))
         evaluate = jax.extend.core.jaxpr_as_fun(derive)
         derived = iter(
-            jax.jit(jax.vmap(lambda *point: evaluate(*point, jax.random.key(0)), axis_size=grid.shape[1]))(
-                *(values[name].astype(dtype) for name in sorted(values))
-            )
+            jax.jit(
+                jax.vmap(
+                    lambda *point: evaluate(*point, jax.random.key(0)), axis_size=grid.shape[1]
+                )
+            )(*(values[name].astype(dtype) for name in sorted(values)))
         )
     for check, axis in deferred:
         if axis is not None:

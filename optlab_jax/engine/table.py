@@ -38,7 +38,9 @@ def columns_of(traced: list[dict[str, Traced]], grid: Grid) -> dict[str, Column]
             for name, shape in results.items():
                 old = columns.get(name, Column("int8", bool(is_history)))
                 if name in taken or old.is_history != is_history:
-                    raise ValueError(f"The result would have two things named {name!r}. Rename one.")
+                    raise ValueError(
+                        f"The result would have two things named {name!r}. Rename one."
+                    )
                 columns[name] = old._replace(dtype=np.promote_types(old.dtype, shape.dtype).name)
     return columns
 
@@ -69,7 +71,9 @@ class Table:
                 " is free. Raise `record_every`, or use fewer seeds, axis values or metrics."
             )
         blank = {"status": PENDING, "steps": 0}
-        self.data = {n: np.full(shapes[n], blank.get(n, np.nan), c.dtype) for n, c in columns.items()}
+        self.data = {
+            n: np.full(shapes[n], blank.get(n, np.nan), c.dtype) for n, c in columns.items()
+        }
 
     def todo(self, group: int) -> np.ndarray:
         return self.data["status"][group] == PENDING

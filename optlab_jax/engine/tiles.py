@@ -59,7 +59,9 @@ class _Worker:
         width, rows = self.layout.width, np.arange(len(self.seeds))
         for name in ("advance", "start", "finish"):  # side by side, the slowest first
             self.programs.get(name, width, self.device)
-        parts = [(rows[i : i + width], self._identity(rows[i : i + width], width)) for i in rows[::width]]
+        parts = [
+            (rows[i : i + width], self._identity(rows[i : i + width], width)) for i in rows[::width]
+        ]
         return [_Tile(part, who, self._program("start", width)(*who)) for part, who in parts]
 
     def advance(self, tile: _Tile, t: int, end: int, width: int) -> tuple[_Tile, int]:
@@ -76,7 +78,9 @@ class _Worker:
         if every is not None:
             first, last = -(-t // every), -(-until // every)
             for name, column in records.items():
-                self.histories[name][tile.rows, first:last] = np.asarray(column)[: len(tile.rows), : last - first]
+                self.histories[name][tile.rows, first:last] = np.asarray(column)[
+                    : len(tile.rows), : last - first
+                ]
         return tile._replace(state=state), until
 
     def cut(self, rows: np.ndarray, state: State, picked: np.ndarray, width: int) -> list[_Tile]:

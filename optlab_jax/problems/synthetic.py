@@ -15,12 +15,12 @@ def spectrum(kappa: Scalar, dim: int = 16) -> Scalar:
     """The curvatures of `quadratic`: log-spaced from 1 to `kappa`, along a last axis."""
     kappa = checks.number("kappa", kappa, checks.AT_LEAST_ONE)
     xp = jnp if isinstance(kappa, jax.Array) else np
-    return xp.asarray(kappa)[..., None] ** xp.linspace(0, 1, dim).reshape([1] * xp.ndim(kappa) + [-1])
+    return xp.asarray(kappa)[..., None] ** xp.linspace(0, 1, dim).reshape(
+        [1] * xp.ndim(kappa) + [-1]
+    )
 
 
-def quadratic(
-    kappa: Scalar, dim: int = 16, rotated: bool = False, noise: Scalar = 0.0
-) -> Problem:
+def quadratic(kappa: Scalar, dim: int = 16, rotated: bool = False, noise: Scalar = 0.0) -> Problem:
     """½·wᵀHw from a standard normal start, with the error ‖w‖.
 
     Args:

@@ -93,10 +93,14 @@ def on_any_tree(rule: Any) -> Any:
     def update_fn(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
         shapes = _parameter_shaped(state) if params is None else params
         if shapes is None:
-            shapes = jax.tree.map(lambda g: g if _is_inexact(g) else jnp.zeros(jnp.shape(g)), updates)
+            shapes = jax.tree.map(
+                lambda g: g if _is_inexact(g) else jnp.zeros(jnp.shape(g)), updates
+            )
         gradients = jax.tree.map_with_path(_gradient, updates, shapes, is_leaf=_is_none)
         widened = jax.tree.map(
-            lambda p: precision.cast(p, precision.wide(jnp.result_type(p))) if _is_inexact(p) else p,
+            lambda p: (
+                precision.cast(p, precision.wide(jnp.result_type(p))) if _is_inexact(p) else p
+            ),
             params,
         )
         result, state = rule.update(gradients, state, widened, **extra_args)

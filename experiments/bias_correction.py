@@ -1,0 +1,193 @@
+"""What is bias correction for? Without it, Adam's early steps are several times too large."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import xarray as xr
+
+import optlab_jax as ol
+
+ANSWER = """
+Both of Adam's moments start at zero, so at first both are too small: m by 1 − β₁ᵗ and v by
+1 − β₂ᵗ. The two errors do not cancel. With the usual β₂ = 0.999 the uncorrected step is 3.2 times
+too large at step 1, peaks at 6.6 times at step 12, and stays over 10% off until step 1,750. With
+β₂ = 0.95 it starts too small.
+
+In a deep network those steps kill a layer. No NaN appears: the accuracy just stays at chance. A
+warmup hides the fault, and a shallow network survives it.
+"""
+RULES = """
+m ← β₁·m + (1 − β₁)·g      m̂ = m/(1 − β₁ᵗ)
+v ← β₂·v + (1 − β₂)·g²     v̂ = v/(1 − β₂ᵗ)      w ← w − η·m̂/(√v̂ + ε)
+
+uncorrected step / corrected step = (1 − β₁ᵗ)/√(1 − β₂ᵗ)
+"""
+TOGGLES: dict[str, bool | str] = {
+    "True": True,
+    "False": False,
+    "first": "first",
+    "second": "second",
+}
+# For each network, the rate at which it is judged.
+JUDGED_AT = {"deep": 0.015, "shallow": 0.015, "transformer": 0.005}
+TITLES = {
+    "deep": "8 hidden layers",
+    "shallow": "Control: 2 hidden layers",
+    "transformer": "Transformer",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """How large to make the experiment."""
+
+    seeds: int = 32
+    """How many seeds for the two MLPs."""
+    transformer_seeds: int = 16
+    """How many for the transformer; 0 leaves it out."""
+    steps: int = 500
+    """The length of each run. The transformer's is four fifths of it."""
+    rates: tuple[float, ...] = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.06)
+    """The MLPs' rates, besides 0.015. The transformer's are a third of them."""
+
+
+QUICK = Sizes(seeds=24, transformer_seeds=0, steps=400, rates=(0.005,))
+
+
+def _constant_gradient() -> xr.Dataset:
+    metrics = {
+        "m": lambda params, opt_state: optax.tree.get(opt_state, "mu")[0],
+        "v": lambda params, opt_state: optax.tree.get(opt_state, "nu")[0],
+        "size": lambda params, opt_state: ol.readings(opt_state)["update_norm"],
+    }
+    with jax.enable_x64(True):
+        return ol.sweep(
+            dataclasses.replace(ol.problems.sinusoid(0.0), metrics=metrics),
+            lambda b2, bias_correction: ol.monitor(
+                ol.adam(1.0, b2=b2, bias_correction=bias_correction)
+            ),
+            {"bias_correction": list(TOGGLES.values()), "b2": [0.95, 0.999, 0.9999]},
+            seeds=1,
+            steps=5000,
+            record_every=1,
+        )
+
+
+def _collapses(
+    model: Any, batch: int, rates: Any, seeds: int, steps: int, warmup: int
+) -> xr.Dataset:
+    problem = ol.from_flax(model, ol.problems.digits().train, batch_size=batch)
+    optimizers = {
+        "corrected": lambda learning_rate: ol.adam(learning_rate),
+        "uncorrected": lambda learning_rate: ol.adam(learning_rate, bias_correction=False),
+        "warmup": lambda learning_rate: ol.adam(
+            optax.linear_schedule(0.0, learning_rate, warmup), bias_correction=False
+        ),
+    }
+    runs = ol.sweep(problem, optimizers, {"learning_rate": rates}, seeds=seeds, steps=steps)
+    return runs.assign(failed=ol.failure(runs, problem.chance) != "")
+
+
+def run(sizes: Sizes) -> xr.Dataset:
+    rates, steps = np.unique([*sizes.rates, 0.015]), sizes.steps
+    parts = {"moments": _constant_gradient()}
+    for name, depth in (("deep", 8), ("shallow", 2)):
+        model = ol.networks.MLP([32] * depth + [10])
+        parts[name] = _collapses(model, 64, rates, sizes.seeds, steps, steps * 3 // 5)
+    if seeds := sizes.transformer_seeds:
+        model = ol.networks.Transformer(10)
+        parts["transformer"] = _collapses(
+            model, 32, rates / 3, seeds, steps * 4 // 5, steps * 2 // 5
+        )
+    return ol.results.combine(**parts)
+
+
+def _moments(result: xr.Dataset) -> xr.Dataset:
+    return ol.results.part(result, "moments").isel(seed=0, step=slice(1, None))
+
+
+def _ratio(runs: xr.Dataset, toggle: str) -> xr.DataArray:
+    options = {"kwargs": {"bias_correction": TOGGLES[toggle]}}
+    return xr.apply_ufunc(ol.theory.uncorrected_ratio, runs["step"], 0.9, runs["b2"], **options)
+
+
+def _networks(result: xr.Dataset) -> dict[str, xr.DataArray]:
+    present = (name for name in JUDGED_AT if f"{name}__failed" in result)
+    return {name: ol.results.part(result, name)["failed"] for name in present}
+
+
+def claims(result: xr.Dataset) -> list[ol.Claim]:
+    runs = _moments(result)
+    size, t = runs["size_history"], runs["step"]
+    gaps = [size.sel(bias_correction=name, drop=True) / _ratio(runs, name) for name in TOGGLES]
+    biases = [runs["m_history"] / (1 - 0.9**t), runs["v_history"] / (1 - runs["b2"] ** t)]
+    usual, fast = (size.sel(bias_correction="False", b2=b2) for b2 in (0.999, 0.95))
+
+    def worst(ratios: list[xr.DataArray]) -> float:
+        return max(float(abs(ratio - 1).fillna(np.inf).max()) for ratio in ratios)
+
+    found = [
+        ol.Claim.below("m and v against 1 − βᵗ: largest relative gap", 1e-6, worst(biases)),
+        ol.Claim.below("the step against its closed form, all four toggles", 1e-4, worst(gaps)),
+        ol.Claim.near("the uncorrected step peaks at step", 12, usual.idxmax("step"), within=0),
+        ol.Claim.below("with β₂ = 0.95 the first step is too small", 1, fast[0]),
+    ]
+    for name, failed in _networks(result).items():
+        at = failed.sel(learning_rate=JUDGED_AT[name], method="nearest").astype(float)
+        uncorrected, where = at.sel(optimizer="uncorrected"), f"{name}, η = {JUDGED_AT[name]}"
+        if name == "shallow":
+            text = f"{where}: share that collapses uncorrected"
+            found.append(ol.Claim.below(text, 0.25, ol.stats.share(uncorrected)))
+            continue
+        for cure, shown in (("corrected", "correction"), ("warmup", "warmup")):
+            saved = ol.stats.paired(uncorrected, at.sel(optimizer=cure))
+            found.append(ol.Claim.above(f"{where}: share of seeds that {shown} saves", 0, saved))
+    return found
+
+
+def figure(result: xr.Dataset) -> Any:
+    networks, runs = _networks(result), _moments(result)
+    fig, axes = ol.plots.panels(3, 2)
+    t, usual = runs["step"], runs.sel(b2=0.999)
+    marks = {"markevery": np.unique(np.geomspace(1, len(t), 12).astype(int) - 1).tolist()}
+    wrong, right = (ol.plots.style(name) | marks for name in ("uncorrected", "corrected"))
+    for name, beta, marker in (("m", 0.9, "v"), ("v", 0.999, "o")):
+        moment = usual[f"{name}_history"].sel(bias_correction="False")
+        axes[0].plot(t, moment, **wrong | {"marker": marker, "label": f"{name}, β = {beta}"})
+        axes[0].plot(
+            t,
+            moment / (1 - beta**t),
+            **right | {"label": "either, corrected" if name == "v" else None},
+        )
+        ol.plots.prediction(axes[0], t, 1 - beta**t)
+    ol.plots.label(
+        axes[0], "Both moments start too small", "step", "moment of a unit gradient", "xy"
+    )
+    looks = [right, wrong, ol.plots.style("gd") | marks, ol.plots.style("nesterov") | marks]
+    for name, look, shade in zip(TOGGLES, looks, (None, None, "0.3", "0.6"), strict=True):
+        size = usual["size_history"].sel(bias_correction=name)
+        axes[1].plot(
+            t,
+            size,
+            **look
+            | {"label": f"bias_correction={TOGGLES[name]!r}", "color": shade or look["color"]},
+        )
+        ol.plots.prediction(axes[1], t, _ratio(usual, name), None)
+    ol.plots.label(axes[1], "The step, for each toggle", "step", "step ÷ η", "xy")
+    for b2, marker in zip(runs["b2"].values, "ovs", strict=True):
+        size = runs["size_history"].sel(bias_correction="False", b2=b2)
+        axes[2].plot(t, size, **wrong | {"marker": marker, "label": f"β₂ = {b2}"})
+    ol.plots.prediction(axes[2], t, _ratio(runs, "False"), None)
+    ol.plots.label(axes[2], "The uncorrected step, by β₂", "step", "step ÷ η", "xy")
+    for ax, (name, failed) in zip(axes[3:], networks.items(), strict=False):
+        for optimizer in failed["optimizer"].values:
+            shares = [ol.stats.share(flags) for flags in failed.sel(optimizer=optimizer)]
+            ol.plots.estimates(ax, failed["learning_rate"], shares, **ol.plots.style(optimizer))
+        ax.set_ylim(-0.03, 1.03)
+        ol.plots.label(ax, TITLES[name], "learning rate η", "share of seeds that collapse", "x")
+    for ax in axes[3 + len(networks) :]:
+        ax.remove()
+    return fig

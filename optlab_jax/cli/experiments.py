@@ -1,0 +1,109 @@
+"""`optlab list` and `optlab run`."""
+
+import ast
+import dataclasses
+import importlib
+import importlib.resources
+import json
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from optlab_jax import files
+from optlab_jax.cli.errors import USER_ERRORS, complain
+
+_PACKAGE = "optlab_jax.experiments"
+
+
+def _names() -> tuple[str, ...]:
+    return importlib.import_module(_PACKAGE).NAMES
+
+
+def _question(name: str) -> str:
+    """An experiment's question is its docstring, read without importing it and JAX."""
+    source = importlib.resources.files(_PACKAGE).joinpath(f"{name}.py").read_bytes()
+    return (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
+
+
+def list_all() -> None:
+    """List the experiments."""
+    for name in _names():
+        print(f"{name:18}{_question(name)}")
+
+
+def split_sizes(args: list[str]) -> tuple[list[str], list[str]]:
+    """Set aside the options of `optlab run NAME` that belong to that experiment."""
+    if args[0] != "run" or not any(arg in _names() for arg in args):
+        return args, []
+    ours, sizes, to = [], [], None
+    for arg in args:
+        if arg.startswith("--") or arg == "-h":
+            to = None if arg.partition("=")[0] in ("--quick", "--out") else sizes
+        (ours if to is None or arg in _names() else sizes).append(arg)
+    return ours, sizes
+
+
+def _run(name: str, module: Any, sizes: Any, folder: Path) -> bool:
+    from optlab_jax import results
+
+    began = time.monotonic()
+    print(f"\n{name}: {_question(name)}", flush=True)
+    result = module.run(sizes).assign_attrs(
+        kind="experiment",
+        position=_names().index(name),
+        question=_question(name),
+        answer=module.ANSWER,
+        rules=module.RULES,
+        sizes=json.dumps(dataclasses.asdict(sizes)),
+    )
+    claims = module.claims(result)
+    print(results.table([results.CLAIM_HEADINGS, *(claim.cells() for claim in claims)]))
+    paths = results.save(folder, name, result, module.figure(result), claims)
+    print(f"Wrote {', '.join(map(str, paths))} in {time.monotonic() - began:.0f} s", flush=True)
+    return all(claim.holds for claim in claims)
+
+
+def runner(size_args: list[str]) -> Callable[..., int]:
+    def run(name: tyro.conf.Positional[str], quick: bool = False, out: str = "results") -> int:
+        """Run an experiment, print its claims, and save NAME.nc, NAME.png and NAME.json.
+
+        Example: optlab run condition_number --quick --seeds 64
+
+        `optlab run NAME --help` lists an experiment's sizes. The exit status is 1 if an
+        experiment could not finish or a claim fails.
+
+        Args:
+            name: an experiment from `optlab list`, or all.
+            quick: use small sizes.
+            out: the folder for the results.
+        """
+        from optlab_jax import checks
+
+        if name not in (*_names(), "all"):
+            known = checks.choices(name, [*_names(), "all"])
+            raise ValueError(f"There is no experiment {name!r}. {known}")
+        failed = []
+        for each in _names() if name == "all" else [name]:
+            module = importlib.import_module(f"{_PACKAGE}.{each}")
+            default = module.QUICK if quick else module.Sizes()
+            sizes = tyro.cli(
+                module.Sizes, default=default, args=size_args, prog=f"optlab run {each}"
+            )
+            folder = files.writable_folder(out)
+            try:
+                if not _run(each, module, sizes, folder):
+                    failed.append(f"{each} (a claim fails)")
+            except Exception as error:  # the other experiments still run
+                if not isinstance(error, USER_ERRORS):
+                    traceback.print_exc()
+                complain(error, f"optlab run {each}")
+                failed.append(each)
+        if failed:
+            print(f"\nFailed: {', '.join(failed)}")
+        return int(bool(failed))
+
+    return run

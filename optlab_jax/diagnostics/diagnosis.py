@@ -1,0 +1,228 @@
+"""`diagnose`: what the loss surface asks of an optimizer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from optlab_jax import checks, results, theory
+from optlab_jax.diagnostics import spectra
+from optlab_jax.diagnostics.curvature import hessian_product
+from optlab_jax.diagnostics.layers import by_layer
+from optlab_jax.problems.base import Problem, Variables, trained, with_trained
+
+DENSE_LIMIT = 1500  # parameters
+SCALE_GAIN = 10  # diagonal scaling matters if it divides the condition number by this
+COUPLED = 30  # momentum matters if this much is left: it then saves a factor √30, about 5
+_MOMENTUM, _EPS = 0.9, 1e-8
+
+_ADVICE = {
+    "scale": "coordinates differ in scale, which Adam removes, and little is left after that",
+    "coupling": "coordinates are coupled, which momentum helps with and Adam's scaling does not",
+    "both": "Adam's scaling helps, and momentum helps with the coupling that is left",
+    "neither": "the problem is well conditioned, so plain gradient descent should do",
+    "unknown": "the curvature is zero, or its estimates did not converge (raise `seconds`)",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """The loss surface at one point. A number that did not converge is None.
+
+    Attributes:
+        sharpness: the Hessian's largest eigenvalue.
+        definite: whether all its eigenvalues are positive, or None if that is not known.
+        condition_number: if definite, the largest over the smallest eigenvalue. If not, as in a
+            network, the largest over the median coordinate's curvature (the norm of its row).
+        scaled_condition_number: the same, after scaling each coordinate to equal curvature.
+        gradient_scale: the root mean square of the gradient in each layer.
+        gradient_spread: the largest of those over the smallest that is not 0.
+        stable_rate: for each method, with β = 0.9, the largest rate that is stable at this point.
+        advice: "scale" (Adam helps), "coupling" (momentum helps), "both", "neither" or "unknown".
+    """
+
+    sharpness: float | None
+    definite: bool | None
+    condition_number: float | None
+    scaled_condition_number: float | None
+    gradient_scale: dict[str, float]
+    gradient_spread: float | None
+    stable_rate: dict[str, float | None]
+    advice: str
+
+    def __str__(self) -> str:
+        kind = {True: "positive definite", False: "singular or indefinite", None: "not resolved"}
+        numbers = {
+            "sharpness": self.sharpness,
+            "condition number": self.condition_number,
+            "  after diagonal scaling": self.scaled_condition_number,
+            "gradient scale, largest / smallest layer": self.gradient_spread,
+            **{f"  {name}": value for name, value in self.gradient_scale.items() if name},
+            **{f"largest stable rate, {name}": rate for name, rate in self.stable_rate.items()},
+        }
+        rows = [[k, "not known" if v is None else f"{v:.3g}"] for k, v in numbers.items()]
+        table = results.table([["Hessian", kind[self.definite]], *rows])
+        return f"{table}\nAdvice: {self.advice}: {_ADVICE[self.advice]}."
+
+
+def _parameters(problem: Problem, given: Any, key: jax.Array) -> Any:
+    if given is None:
+        return jax.jit(lambda key: problem.init(key))(key)
+    wanted = jax.eval_shape(lambda key: problem.init(key), key)
+    from_flax = (isinstance(given, Mapping) and "params" in given) or callable(given)
+    if from_flax and jax.tree.structure(given) != jax.tree.structure(wanted):
+        from optlab_jax.problems.models import split_variables
+
+        given = split_variables(given)
+        given = given if isinstance(wanted, Variables) else given.params
+    try:
+        return jax.tree.map(lambda w, x: jnp.asarray(x, w.dtype).reshape(w.shape), wanted, given)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"`params` must be shaped like the result of the problem's `init`, but: {error}"
+        ) from None
+
+
+def _equilibrate(hessian: Any, norms: np.ndarray) -> np.ndarray:
+    """The S that gives all rows of S·H·S about the same norm, and 0 for rows that are zero."""
+    scale = np.ones_like(norms)
+    for probes in (8, 8, 8, 16, None):
+        scale = scale / np.sqrt(np.where(norms > 0, norms, np.inf))
+        if probes:
+            norms = hessian.row_norms(scale, probes)
+    return scale
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom is not None and min(top, bottom) > 0 else None
+
+
+def _median(norms: np.ndarray) -> float | None:
+    return float(np.median(norms[norms > 0])) if np.any(norms > 0) else None
+
+
+def _advice(plain: float | None, scaled: float | None, at_least: float | None) -> str:
+    if plain is None or scaled is None:
+        return "unknown"
+    scale = plain >= SCALE_GAIN * scaled
+    coupling = max(min(plain, scaled), at_least or 0) >= COUPLED
+    return ("both" if coupling else "scale") if scale else ("coupling" if coupling else "neither")
+
+
+def _conditioning(hessian: Any, size: int) -> tuple[float | None, bool | None, list[Any], str]:
+    """The sharpness, definiteness, both condition numbers, and the advice that follows."""
+    ones = np.ones(size)
+    norms = hessian.row_norms(ones, 16)
+    if not np.isfinite(norms).all():
+        raise ValueError(
+            "The Hessian is not finite here. Diagnose the parameters of an earlier step."
+        )
+    scale = hessian.jacobi()
+    scale = _equilibrate(hessian, norms) if scale is None else scale
+    plain, scaled = hessian.extremes(ones, True), hessian.extremes(scale, True)
+    if plain.definite is False and scaled.definite:  # rounding hides its smallest eigenvalue
+        plain = plain._replace(definite=None)
+    definite = plain.definite if scaled.definite is None else scaled.definite
+    ends = [_ratio(x.largest, x.smallest) for x in (plain, scaled)]
+    if plain.definite and scaled.definite:
+        return plain.largest, True, ends, _advice(ends[0], ends[1], None)
+    typical = [
+        _ratio(plain.largest, _median(norms)),
+        _ratio(scaled.largest, _median(hessian.row_norms(scale, 16))),
+    ]
+    if definite is False:
+        return plain.largest, False, typical, _advice(typical[0], typical[1], None)
+    # An end that has not converged still bounds its condition number from below.
+    numbers = [
+        value if x.definite else None for value, x in zip(ends, (plain, scaled), strict=True)
+    ]
+    first, second = (max(ends[0] or 0, typical[0] or 0), ends[1]) if scaled.definite else typical
+    return (
+        plain.largest,
+        definite,
+        numbers,
+        _advice(first or None, second, min(x or 0 for x in ends)),
+    )
+
+
+def diagnose(
+    problem: Problem, params: Any = None, *, seed: int = 0, batches: int = 4, seconds: float = 12.0
+) -> Diagnosis:
+    """Measure the curvature and the gradient's scale, and say which optimizer they call for.
+
+    Up to 1,500 parameters the Hessian is formed; beyond, only its products with vectors.
+
+    Args:
+        problem: the problem.
+        params: where to look: what `problem.init` returns, Linen's variables or an NNX module.
+            By default, where the run of `seed` starts.
+        seed: fixes the start and the minibatches.
+        batches: over how many minibatches a loss that draws them is averaged.
+        seconds: how long to go on with each of three eigenvalue estimates that has not converged.
+
+    >>> found = ol.diagnose(ol.problems.quadratic(1000.0))
+    >>> round(found.condition_number), round(found.scaled_condition_number), found.advice
+    (1000, 1, 'scale')
+    """
+    if not isinstance(problem, Problem):
+        raise TypeError(f"`problem` must be a Problem. If {problem!r} makes one, call it.")
+    root = jax.random.key(checks.count("seed", seed, least=0, most=2**32 - 1))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(
+        root, jnp.arange(checks.count("batches", batches) + 1)
+    )
+    params, keys = _parameters(problem, params, keys[0]), keys[1:]
+    narrow, unravel = ravel_pytree(trained(params))
+    if jnp.iscomplexobj(narrow):
+        raise TypeError("`diagnose` needs real parameters. Split complex ones into two parts.")
+    at = narrow if narrow.dtype == jnp.float64 else narrow.astype(jnp.float32)
+    traced = jax.make_jaxpr(
+        lambda w, key: problem.loss(with_trained(params, unravel(w.astype(narrow.dtype))), key)
+    )(at, keys[0])
+    data = list(map(jnp.asarray, traced.consts))  # as arguments, not copied into each program
+
+    def loss(data: Any, key: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(traced.jaxpr, data, w, key)[0]
+
+    gradient = jax.jit(jax.grad(loss, 2))
+    gradients = np.array([gradient(data, key, at) for key in keys], float)
+    if not np.isfinite(gradients).all():
+        raise ValueError(
+            "The gradient is not finite here. Diagnose the parameters of an earlier step."
+        )
+    keys = keys if np.ptp(gradients, axis=0).any() else keys[:1]
+
+    def product(context: Any, vector: jax.Array) -> jax.Array:
+        data, keys, at = context
+        each = jax.lax.map(lambda k: hessian_product(lambda w: loss(data, k, w), at)(vector), keys)
+        return each.mean(axis=0)
+
+    with jax.default_matmul_precision("highest"):
+        hessian: Any = (
+            spectra.Dense(product, (data, keys, at), at)
+            if at.size <= DENSE_LIMIT
+            else spectra.MatrixFree(
+                product, (data, keys, at), at, checks.number("seconds", seconds)
+            )
+        )
+        sharpness, definite, (plain, scaled), advice = _conditioning(hessian, at.size)
+        size = np.sqrt(np.mean(gradients**2, axis=0))
+        adam = hessian.extremes(np.where(size > 0, size + _EPS, np.inf) ** -0.5, False).largest
+
+    leaves, tree = jax.tree.flatten(trained(params))
+    sizes = tree.unflatten(np.split(size, np.cumsum([leaf.size for leaf in leaves])[:-1]))
+    scales = {
+        k: float(np.sqrt(np.mean(np.concatenate(v) ** 2))) for k, v in by_layer(sizes).items()
+    }
+    edge = float(theory.stability_edge(_MOMENTUM))
+    rates = {
+        "gd": _ratio(float(theory.stability_edge()), sharpness),
+        "heavy_ball": _ratio(edge, sharpness),
+        "nesterov": _ratio(float(theory.stability_edge(_MOMENTUM, nesterov=True)), sharpness),
+        "adam": _ratio(edge / (1 - _MOMENTUM), adam),
+    }
+    spread = _ratio(max(scales.values()), min(filter(None, scales.values()), default=None))
+    return Diagnosis(sharpness, definite, plain, scaled, scales, spread, rates, advice)

@@ -1,0 +1,82 @@
+"""Compiling a tile: XLA's options, the cache of executables, and a deadlock to keep out of."""
+
+import collections
+import hashlib
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from optlab_jax.engine.layout import Layout
+
+_CACHE_SIZE = 96
+_BRIEF_SECONDS = 0.02
+_SHORT_SUM = 2**14  # a float32 sum this long loses about 1e-6 without pairwise summation
+_BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
+
+_executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+_cache_lock, _lapack_lock = threading.Lock(), threading.Lock()
+
+
+def can_deadlock(lowered: Any) -> bool:
+    """Whether a program calls LAPACK on a batch of matrices.
+
+    Such a call holds a thread of XLA's pool while it waits for others of the same pool. As many of
+    them at once as there are cores wait for ever.
+    """
+    return bool(_BATCHED_LAPACK.search(lowered.as_text()))
+
+
+def _cpu_options(layout: Layout, calls: int, text: str) -> dict[str, Any]:
+    # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    options["xla_cpu_prefer_vector_width"] = 512
+    if calls == 1 or calls * layout.seconds < _BRIEF_SECONDS:
+        options["xla_cpu_use_fusion_emitters"] = False  # slower code, compiled four times as fast
+    skipped = []
+    # Every core already has a tile; or a threaded FFT could deadlock as LAPACK does.
+    if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
+        options["xla_cpu_multi_thread_eigen"] = False
+        skipped.append("cpu-parallel-task-assigner")
+    if layout.cost.longest_sum <= _SHORT_SUM:  # short sums are fastest fused with what they sum
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        skipped.append("tree_reduction_rewriter")
+    return options | {"xla_disable_hlo_passes": ",".join(skipped)}
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    """Compile, leaving out options that this XLA does not know. Only speed rests on them."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        known = {name: value for name, value in options.items() if name not in str(error)}
+        if known == options:
+            raise
+        return _compile(lowered, known)
+
+
+def _alone(executable: Any) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with _lapack_lock:
+            return jax.block_until_ready(executable(*args))
+
+    return call
+
+
+def compiled(lowered: Any, layout: Layout, calls: int, device: Any) -> Callable[..., Any]:
+    """The executable for a tile that will take `calls` steps. The same text is compiled once."""
+    text = lowered.as_text()
+    options = _cpu_options(layout, calls, text) if device.platform == "cpu" else {}
+    digest = hashlib.sha256((text + str(options)).encode()).digest()
+    key = digest, lowered.in_tree, lowered.out_tree, device
+    with _cache_lock:
+        executable = _executables.pop(key, None)
+    executable = executable or _compile(lowered, options)
+    if "callback" not in text:  # the text does not say which Python function is called
+        with _cache_lock:
+            _executables[key] = executable
+            if len(_executables) > _CACHE_SIZE:
+                _executables.popitem(last=False)
+    return _alone(executable) if _BATCHED_LAPACK.search(text) else executable

@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from jax.flatten_util import ravel_pytree
+
+import optlab_jax as ol
+from optlab_jax.diagnostics import diagnosis
+
+KEY = jax.random.key(0)
+
+
+def from_matrix(hessian):
+    return ol.Problem(
+        lambda key: jax.random.normal(key, hessian.shape[:1]), lambda w, key: 0.5 * w @ hessian @ w
+    )
+
+
+def matrix(coupling, scale, dim=12):
+    rotation = np.linalg.qr(np.random.default_rng(0).standard_normal((dim, dim)))[0]
+    scales = np.geomspace(1, scale, dim)
+    return scales[:, None] * (rotation * np.geomspace(1, coupling, dim) @ rotation.T) * scales
+
+
+@pytest.fixture(params=["dense", "matrix-free"])
+def method(request, monkeypatch):
+    if request.param == "matrix-free":
+        monkeypatch.setattr(diagnosis, "DENSE_LIMIT", 0)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("coupling", "scale", "advice"),
+    [(2, 1, "neither"), (1, 30, "scale"), (1000, 1, "coupling"), (200, 20, "both")],
+)
+def test_matches_dense_linear_algebra(coupling, scale, advice, method):
+    hessian = matrix(coupling, scale)
+    found, jacobi = ol.diagnose(from_matrix(hessian)), np.diag(hessian) ** -0.5
+    assert (found.definite, found.advice) == (True, advice)
+    assert found.sharpness == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
+    assert found.condition_number == pytest.approx(np.linalg.cond(hessian), rel=0.02)
+    if method == "dense":
+        right = np.linalg.cond(jacobi[:, None] * hessian * jacobi)
+        assert found.scaled_condition_number == pytest.approx(right, rel=0.01)
+
+
+def test_a_network_is_indefinite_and_has_its_own_definition(method):
+    model = nn.Sequential([nn.Dense(8), jnp.tanh, nn.Dense(3)])
+    problem = ol.from_flax(model, ol.problems.wine(standardised=True).train)
+    variables = model.init(KEY, np.ones((1, 13)))
+    flat, unravel = ravel_pytree(variables["params"])
+    hessian = jax.jit(jax.hessian(lambda w: problem.loss(unravel(w), KEY)))(flat)
+    found, top = ol.diagnose(problem, variables), np.linalg.eigvalsh(hessian)[-1]
+    assert found.definite is False and found.sharpness == pytest.approx(top, rel=0.01)
+    right = top / np.median(np.linalg.norm(hessian, axis=1))
+    assert found.condition_number == pytest.approx(right, rel=0.01 if method == "dense" else 0.15)
+    assert list(found.gradient_scale) == ["layers_0", "layers_2"]
+    assert ol.sharpness(problem.error, variables["params"]) == pytest.approx(top, rel=1e-3)
+
+
+def test_what_has_not_converged_is_not_given():
+    found = ol.diagnose(ol.problems.quadratic(1e5, 5000), seconds=0)
+    assert found.condition_number is None and "not known" in str(found)
+    assert found.scaled_condition_number == pytest.approx(1) and found.advice == "scale"
+    curvature = jnp.linspace(0, 1, 500)
+    assert np.isnan(ol.sharpness(lambda w: jnp.sum(curvature * w * w), jnp.ones(500), iterations=4))
+
+
+def test_preconditioned_sharpness():
+    found = ol.sharpness(
+        lambda w: 0.5 * jnp.sum(jnp.array([1.0, 10, 99]) * w * w),
+        jnp.ones(3),
+        jnp.array([30, 1, jnp.nan]),
+    )
+    assert found == pytest.approx(30, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gd", "heavy_ball", "nesterov"])
+def test_the_stable_rate_is_the_edge(name):
+    problem = from_matrix(matrix(10, 2))
+    axes = {"learning_rate": ol.diagnose(problem).stable_rate[name] * np.array([0.98, 1.02])}
+    axes |= {"momentum": 0.0 if name == "gd" else 0.9, "nesterov": name == "nesterov"}
+    result = ol.sweep(problem, ol.sgd, axes, seeds=1, steps=2000, progress=False)
+    assert result.status.values.ravel().tolist() == ["max_steps", "diverged"]
+
+
+@pytest.mark.parametrize(
+    ("rotated", "advice", "winner"), [(False, "scale", "adam"), (True, "coupling", "momentum")]
+)
+def test_compare_finds_what_the_advice_says(rotated, advice, winner):
+    problem, rates = (
+        ol.problems.quadratic(1e4, rotated=rotated),
+        {"learning_rate": np.logspace(-5, 0, 21)},
+    )
+    optimizers = {
+        "gd": (ol.sgd, rates),
+        "momentum": (ol.sgd, rates | {"momentum": [0.9, 0.95, 0.97]}),
+        "adam": (ol.adam, rates),
+    }
+    result = ol.compare(problem, optimizers, seeds=8, steps=400, progress=False, show=False)
+    assert ol.diagnose(problem).advice == advice
+    assert result.final_loss.median("seed").idxmin("optimizer") == winner
+
+
+def test_advice_on_real_data_follows_its_scaling():
+    problems = (
+        ol.from_flax(ol.networks.MLP([16, 3]), ol.problems.wine(standardised=s).train)
+        for s in (False, True)
+    )
+    assert [ol.diagnose(problem).advice for problem in problems] == ["scale", "neither"]
+
+
+def test_flat_and_broken_points():
+    linear = ol.Problem(lambda key: jnp.ones(2), lambda w, key: jnp.sum(w))
+    assert ol.diagnose(linear).advice == "unknown"
+    with pytest.raises(ValueError, match="not finite"):
+        ol.diagnose(ol.problems.quadratic(2.0, 2), [np.nan, 1.0])
+    with pytest.raises(ValueError, match="shaped like"):
+        ol.diagnose(linear, np.ones(3))

@@ -1,0 +1,49 @@
+"""The examples in docstrings, the README and docs/ run, and the API reference is current."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optlab_jax as ol
+
+ROOT = Path(__file__).parents[1]
+MODULES = [
+    importlib.import_module(m.name) for m in pkgutil.walk_packages(ol.__path__, "optlab_jax.")
+]
+DOCTESTS = [test for m in MODULES for test in doctest.DocTestFinder().find(m) if test.examples]
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python\n" in p.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+def test_docstring(test):
+    test.globs = {"ol": ol, "jax": jax, "jnp": jnp, "optax": optax}
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    """A page's blocks run in order. One fenced as `py` needs a cluster, and is left out."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    script = tmp_path / "page.py"
+    script.write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), "utf-8"
+    )
+    runpy.run_path(str(script))
+
+
+def test_the_api_reference_is_current():
+    built = runpy.run_path(str(ROOT / "docs/build_api.py"))["reference"]()
+    assert built == (ROOT / "docs/api.md").read_text("utf-8"), "run: python docs/build_api.py"

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import sweep
+
+import optlab_jax as ol
+from optlab_jax.analysis.stats import Estimate
+
+
+@pytest.fixture(scope="module")
+def result():
+    return sweep(
+        ol.problems.quadratic, ol.sgd(0.1), {"kappa": [2.0, 3.0]}, seeds=2, steps=3, tol=0.1
+    )
+
+
+def test_claims_are_judged_by_their_whole_interval_and_nan_never_holds():
+    assert ol.Claim.above("", 0, Estimate(1, 0.5, 2)).holds
+    assert not ol.Claim.above("", 0, Estimate(1, -0.5, 2)).holds
+    assert not ol.Claim.below("", 1.5, Estimate(1, 0.5, 2)).holds
+    assert ol.Claim.near("", 1, 1.05, 0.1).holds and not ol.Claim.near("", 1, 1.2, 0.1).holds
+    for claim in (ol.Claim.near("", 1, np.nan, 9), ol.Claim.below("", 1, np.nan)):
+        assert not claim.holds and claim.measured is None
+
+
+def test_parts_come_back_from_a_file(result, tmp_path):
+    both = ol.results.combine(a=result, b=result.isel(kappa=[0]))
+    (path,) = ol.results.save(tmp_path, "both", both)
+    xr.testing.assert_equal(ol.results.part(ol.results.load(path), "a"), result)
+    assert ol.results.part(both, "b").attrs["tol"] == 0.1
+    with pytest.raises(ValueError, match="a, b"):
+        ol.results.part(both, "c")
+
+
+def test_an_interrupted_write_keeps_the_earlier_results(result, tmp_path):
+    class Interrupting:
+        def savefig(self, path, **_):
+            path.write_bytes(b"half")
+            raise KeyboardInterrupt
+
+    ol.results.save(tmp_path, "r", result, ol.plots.panels()[0], [ol.Claim.below("x", 1, 0)])
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(KeyboardInterrupt):
+        ol.results.save(tmp_path, "r", result.isel(seed=[0]), Interrupting(), [])
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert list(json.loads(before[tmp_path / "r.json"])[0]) == [
+        "claim",
+        "predicted",
+        "measured",
+        "interval",
+        "holds",
+    ]
+
+
+def test_a_newer_result_and_a_name_with_a_folder_are_refused(result, tmp_path):
+    (path,) = ol.results.save(tmp_path, "r", result.assign_attrs(format_version=2))
+    with pytest.raises(ValueError, match="newer release"):
+        ol.results.load(path)
+    with pytest.raises(ValueError, match="plain file name"):
+        ol.results.save(tmp_path, "../r", result)
