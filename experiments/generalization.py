@@ -173,7 +173,9 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     if "clean" in parts:
         wider = ol.stats.paired(parts["clean"]["spread"][1], usual["spread"])
         found.append(ol.Claim.above("yet the spread is wider on clean digits, by", 0, wider))
-    return found
+    failed = np.concatenate([runs["failed"].values.ravel() for runs in parts.values()])
+    text = f"share of the {failed.size} runs that failed, and rank last"
+    return [*found, ol.Claim.below(text, 0.25, ol.stats.share(failed))]
 
 
 def figure(result: xr.Dataset) -> Any:

@@ -58,7 +58,8 @@ class Claim:
         value, low, high = map(float, measured if has_interval else [measured] * 3)
         shown = [x if math.isfinite(x) else None for x in (value, low, high)]
         interval = (shown[1], shown[2]) if has_interval else None
-        return cls(claim, predicted, shown[0], interval, bool(test(value, low, high)))
+        holds = math.isfinite(value) and bool(test(value, low, high))
+        return cls(claim, predicted, shown[0], interval, holds)
 
     @classmethod
     def near(cls, claim: str, predicted: Any, measured: Any, within: float) -> "Claim":

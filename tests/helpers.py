@@ -27,9 +27,9 @@ def run_updates(optimizer, params, gradients):
 
 def last_update(optimizer, gradient, steps=1, dtype=jnp.float32, size=2):
     gradients = jnp.broadcast_to(jnp.asarray(gradient, dtype).reshape(-1, 1), (steps, size))
-    return (
-        run_updates(optimizer, jnp.ones(size, dtype), gradients)[0][-1].astype(jnp.float32).mean()
-    )
+    update = run_updates(optimizer, jnp.ones(size, dtype), gradients)[0][-1]
+    mean = update.astype(jnp.float32).mean()
+    return mean if isinstance(mean, jax.core.Tracer) else float(mean)
 
 
 def python(code, *args, devices=1, **popen):

@@ -80,6 +80,8 @@ def centre(values: ArrayLike) -> Estimate:
 def paired(first: ArrayLike, second: ArrayLike) -> Estimate:
     """The `centre` of first − second, seed by seed. Two failed runs are a tie.
 
+    If half of the seeds failed on both sides, nothing is known, and the value is NaN.
+
     >>> ol.stats.paired([1.0, 5.0, 9.0], [0.5, 4.5, 8.5])
     Estimate(value=0.5, low=0.5, high=0.5)
     """
@@ -90,6 +92,8 @@ def paired(first: ArrayLike, second: ArrayLike) -> Estimate:
         raise ValueError(
             f"Give one value a seed on both sides, not shapes {a.shape} and {b.shape}."
         )
+    if np.mean(np.isinf(a) & np.isinf(b)) >= 0.5:
+        return Estimate(np.nan, -np.inf, np.inf)
     return centre(np.subtract(a, b, out=np.zeros_like(a), where=a != b))
 
 

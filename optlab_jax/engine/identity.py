@@ -34,7 +34,7 @@ def fingerprints(request: Request, group: Group) -> dict[str, str]:
     """Digests of the problem, its data and the optimizer, in the order to blame them."""
 
     def task(point: dict[str, Any], key: jax.Array) -> Any:
-        problem, _ = request.build(group, point)
+        problem = request.problem.build(request.values(group, point))
         if problem.measures_optimizer:  # those metrics count as the optimizer's
             problem = dataclasses.replace(problem, metrics=None)
         params = jax.tree.map(jnp.asarray, problem.init(key))

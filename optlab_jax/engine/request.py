@@ -125,12 +125,16 @@ class Request:
     rules: Rules
     settings: dict[str, Any]
 
+    def values(self, group: Group, point: Mapping[str, Any]) -> dict[str, Any]:
+        """What the factories of one run are filled from."""
+        static = {name: self.grid.axes[name].values[i] for name, i in group.static.items()}
+        return {**self.fixed, **static, **point}
+
     def build(
         self, group: Group, point: Mapping[str, Any]
     ) -> tuple[Problem, optax.GradientTransformationExtraArgs]:
         """The problem and optimizer of one run."""
-        static = {name: self.grid.axes[name].values[i] for name, i in group.static.items()}
-        values = {**self.fixed, **static, **point}
+        values = self.values(group, point)
         optimizer = self.optimizers[group.optimizer].build(values)
         return self.problem.build(values), optax.with_extra_args_support(optimizer)
 

@@ -96,8 +96,6 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
                 changed = [k for k in results.versions() if old["attrs"].get(k) != new["attrs"][k]]
                 hint = "".join(f"; it was made with {k} {old['attrs'].get(k)}" for k in changed)
                 return f"its {part} differs{'' if name == '{}' else f' for {name}'}{hint}"
-    if set(old["groups"]) <= set(new["groups"]) and set(old["columns"]) - set(new["columns"]):
-        return f"its metrics differ: it holds {', '.join(old['columns'])}"
     return None
 
 

@@ -71,7 +71,8 @@ class _NNX:
         self._arguments = list(inspect.signature(module.__call__).parameters)
 
     def _new(self, key: jax.Array) -> Any:
-        by_name = "rngs" in inspect.signature(self._make).parameters
+        taken = inspect.signature(self._make).parameters.values()  # a class shows only **kwargs
+        by_name = any(p.name == "rngs" or p.kind is p.VAR_KEYWORD for p in taken)
         module = self._make(rngs=nnx.Rngs(key)) if by_name else self._make(nnx.Rngs(key))  # type: ignore[call-arg]
         if not isinstance(module, nnx.Module):
             raise TypeError(f"`model` returned a {type(module).__name__}, not an NNX module.")

@@ -124,6 +124,7 @@ def with_zeros_for_none(rule: optax.GradientTransformation) -> optax.GradientTra
                 *(updates, params),
                 is_leaf=_is_none,
             )
-        return rule.update(updates, state, params)
+        with jax.numpy_dtype_promotion("standard"):  # integer leaves and schedules meet here
+            return rule.update(updates, state, params)
 
     return optax.GradientTransformation(rule.init, update_fn)

@@ -19,9 +19,10 @@ FLAT = np.hstack([g.reshape(5, -1) for g in jax.tree.leaves(GRADIENTS)]).astype(
 
 
 def read(optimizer):
-    updates, state = run_updates(ol.monitor(optimizer), PARAMS, GRADIENTS)
-    chex.assert_trees_all_close(updates, run_updates(optimizer, PARAMS, GRADIENTS)[0], rtol=1e-6)
-    return ol.readings(state)
+    with jax.disable_jit():  # compiled, the two may fuse differently and differ in the last bit
+        monitored, plain = (run_updates(x, PARAMS, GRADIENTS)[0] for x in (ol.monitor(optimizer), optimizer))
+    chex.assert_trees_all_equal(monitored, plain)
+    return ol.readings(run_updates(ol.monitor(optimizer), PARAMS, GRADIENTS)[1])
 
 
 def spread(found):

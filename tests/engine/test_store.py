@@ -71,7 +71,7 @@ def test_only_new_runs_are_computed(tmp_path, computed):
                     problem(width), metrics={"m": jnp.linalg.norm}
                 )
             },
-            "metrics differ",
+            "its problem differs",
         ),
         ({"problem": lambda width: problem(width, data=DATA + 1)}, "its data differs"),
         ({"optimizer": ol.adam}, "its optimizer differs"),

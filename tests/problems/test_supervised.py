@@ -93,7 +93,7 @@ def test_data_as_people_have_it(split):
 def test_regression_targets_never_broadcast():
     problem = ol.from_flax(nn.Dense(1), (X, X[:, 0]), loss="squared_error")
     params = problem.init(KEY)
-    right = np.mean((X @ params["kernel"][:, 0] - X[:, 0]) ** 2)
+    right = float(np.mean((X @ params["kernel"][:, 0] - X[:, 0]) ** 2))
     assert problem.loss(params, KEY) == pytest.approx(right, rel=1e-5)
     own = scores(nn.Dense(1), (X, X[:, 0]), loss=lambda outputs, y: (outputs - y) ** 2)
     assert own == {"train_loss": pytest.approx(right, rel=1e-5)}
@@ -102,7 +102,7 @@ def test_regression_targets_never_broadcast():
 def test_one_output_is_a_binary_classifier():
     problem = ol.from_flax(nn.Dense(1), (X, Y == 1))
     params = problem.init(KEY)
-    right = optax.sigmoid_binary_cross_entropy(X @ params["kernel"][:, 0], Y == 1).mean()
+    right = optax.sigmoid_binary_cross_entropy(X @ params["kernel"][:, 0], Y == 1).mean().item()
     assert problem.loss(params, KEY) == pytest.approx(right, rel=1e-5)
 
 

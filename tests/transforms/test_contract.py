@@ -12,7 +12,7 @@ from helpers import run_updates
 
 import optlab_jax as ol
 
-SCHEDULE = optax.linear_schedule(0.1, 0.01, 5)
+SCHEDULE = optax.piecewise_constant_schedule(0.125, {2: 0.5, 5: 0.25})  # exact in float32
 CASES = {
     "trace": ("trace", {"decay": 0.8}),
     "trace-nesterov": ("trace", {"decay": 0.8, "nesterov": True}),

@@ -126,7 +126,7 @@ def test_the_half_size_state_follows_float32():
     for name in ("mu", "nu"):
         assert getattr(got, name).nbytes == 2 * 4096
         assert getattr(got, name).astype(float).mean() == pytest.approx(
-            getattr(right, name).mean(), rel=0.02
+            float(getattr(right, name).mean()), rel=0.02
         )
     assert np.isnan(last_update(half, np.inf))
     jax.export.export(jax.jit(lambda g: last_update(half, g)), platforms=["cuda", "tpu"])(1.0)
