@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from timing import headings, row
 from workloads import WORKLOADS
 
 import optlab_jax as ol
@@ -58,7 +59,9 @@ def train(problem, optimizer, steps, seed, tol=None, record_every=None):
 
 
 def by_hand(loop, problem, optimizer, axes, seeds, steps, **rules):
-    points = dict(zip(axes, (x.ravel() for x in np.meshgrid(*axes.values(), indexing="ij")), strict=True))
+    points = dict(
+        zip(axes, (x.ravel() for x in np.meshgrid(*axes.values(), indexing="ij")), strict=True)
+    )
 
     def run(point, seed):
         return train(problem, optimizer(**point), steps, seed, **rules)
@@ -86,7 +89,11 @@ def measure(name, contender, patience=None):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.npz")
         try:
-            subprocess.run([sys.executable, __file__, "--one", name, contender, path], timeout=patience, check=True)
+            subprocess.run(
+                [sys.executable, __file__, "--one", name, contender, path],
+                timeout=patience,
+                check=True,
+            )
         except subprocess.TimeoutExpired:
             return None
         with np.load(path) as saved:
@@ -94,7 +101,7 @@ def measure(name, contender, patience=None):
 
 
 def main(names=()):
-    print("| workload | best loop | its time | `sweep` | ratio | runs that agree |\n|---|---|---|---|---|---|")
+    headings("workload", "best loop", "its time", "`sweep`", "ratio", "runs that agree")
     for name in names or WORKLOADS:
         best = None
         for loop in LOOPS:
@@ -103,10 +110,8 @@ def main(names=()):
                 best = *tried, loop
         seconds, values = measure(name, "sweep")
         agree = np.isclose(values, best[1], rtol=0.01, equal_nan=True).mean()
-        print(
-            f"| {name} | {best[2]} | {best[0]:.1f} s | {seconds:.1f} s | {best[0] / seconds:.1f}x | {agree:.0%} |",
-            flush=True,
-        )
+        times = f"{best[0]:.1f} s", f"{seconds:.1f} s", f"{best[0] / seconds:.1f}x"
+        row(name, best[2], *times, f"{agree:.0%}")
 
 
 if __name__ == "__main__":

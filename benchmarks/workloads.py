@@ -23,7 +23,9 @@ def normal(*shape):
 
 def normals(key, *shapes):
     keys = jax.random.split(key, len(shapes))
-    return [jax.random.normal(k, s) / np.prod(s[:-1]) ** 0.5 for k, s in zip(keys, shapes, strict=True)]
+    return [
+        jax.random.normal(k, s) / np.prod(s[:-1]) ** 0.5 for k, s in zip(keys, shapes, strict=True)
+    ]
 
 
 def call(init, loss, optimizer, axes, error=None, **rest):
@@ -103,7 +105,9 @@ def costly_batches():
         rows = jax.random.choice(key, len(x), (32,), replace=False)
         return jnp.mean((jnp.asarray(x)[rows] @ w - jnp.asarray(y)[rows]) ** 2)
 
-    return call(lambda key: jnp.zeros(20), loss, optax.adam, rates(1e-4, 1e-2, 64), seeds=12, steps=300)
+    return call(
+        lambda key: jnp.zeros(20), loss, optax.adam, rates(1e-4, 1e-2, 64), seeds=12, steps=300
+    )
 
 
 @workload
@@ -142,7 +146,9 @@ def convolution():
         h = jnp.asarray(x)[rows]
         for kernel in params[:2]:
             layout = "NHWC", "HWIO", "NHWC"
-            h = jax.nn.gelu(jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=layout))
+            h = jax.nn.gelu(
+                jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=layout)
+            )
         return cross_entropy(h.mean((1, 2)) @ params[2], jnp.asarray(y)[rows]).mean()
 
     def init(key):

@@ -1,6 +1,7 @@
 """What is bias correction for? Without it, Adam's early steps are several times too large."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -98,9 +99,9 @@ def run(sizes: Sizes) -> xr.Dataset:
         model = ol.networks.MLP([32] * depth + [10])
         parts[name] = _collapses(model, 64, rates, sizes.seeds, steps, steps * 3 // 5)
     if seeds := sizes.transformer_seeds:
-        model = ol.networks.Transformer(10)
+        transformer = ol.networks.Transformer(10)
         parts["transformer"] = _collapses(
-            model, 32, rates / 3, seeds, steps * 4 // 5, steps * 2 // 5
+            transformer, 32, rates / 3, seeds, steps * 4 // 5, steps * 2 // 5
         )
     return ol.results.combine(**parts)
 
@@ -110,8 +111,8 @@ def _moments(result: xr.Dataset) -> xr.Dataset:
 
 
 def _ratio(runs: xr.Dataset, toggle: str) -> xr.DataArray:
-    options = {"kwargs": {"bias_correction": TOGGLES[toggle]}}
-    return xr.apply_ufunc(ol.theory.uncorrected_ratio, runs["step"], 0.9, runs["b2"], **options)
+    ratio = functools.partial(ol.theory.uncorrected_ratio, bias_correction=TOGGLES[toggle])
+    return xr.apply_ufunc(ratio, runs["step"], 0.9, runs["b2"])
 
 
 def _networks(result: xr.Dataset) -> dict[str, xr.DataArray]:

@@ -87,10 +87,10 @@ def _digits(sizes: Sizes, data: str, epsilons: Any) -> xr.Dataset:
         raise ValueError(f"There is no control {data!r}. The choices are: clean, mislabelled.")
     splits = ol.problems.digits(200, 400, **DATA[data])
     problem = ol.from_flax(ol.networks.MLP([64, 10]), *splits, batch_size=32)
-    more = {"noise_step": _noise_step, "noise_weight": _noise_weight} if data == "noisy" else {}
-    problem = dataclasses.replace(
-        problem, metrics={**(problem.metrics or {}), "spread": _spread, **more}
-    )
+    metrics: dict[str, Any] = {**(problem.metrics or {}), "spread": _spread}
+    if data == "noisy":
+        metrics |= {"noise_step": _noise_step, "noise_weight": _noise_weight}
+    problem = dataclasses.replace(problem, metrics=metrics)
 
     def sgd(learning_rate: float) -> Any:
         return ol.monitor(ol.sgd(learning_rate, 0.9))

@@ -125,7 +125,7 @@ def figure(result: xr.Dataset) -> Any:
     )
 
     for name in cycle["optimizer"].values:
-        own = cycle["x_history"].sel(optimizer=name, step=slice(0, 30))
-        right.plot(own["step"], own, **ol.plots.style(name) | {"linewidth": 1})
+        path = cycle["x_history"].sel(optimizer=name, step=slice(0, 30))
+        right.plot(path["step"], path, **ol.plots.style(name) | {"linewidth": 1})
     ol.plots.label(right, "Off a quadratic, Polyak's setting cycles", "step", "x", ncols=2)
     return fig

@@ -18,7 +18,7 @@ that removes the condition number altogether. Rotate the same Hessian, and the i
 spread over all coordinates, where no diagonal scaling can reach it.
 
 Momentum does not notice the rotation, and needs √κ steps either way. So the two fix different
-problems. On real data, Adam's lead comes with unscaled features and goes when they are standardised.
+problems. On real data, Adam leads on unscaled features, and not once they are standardised.
 """
 RULES = """
 m ← β₁·m + (1 − β₁)·g      m̂ = m/(1 − β₁ᵗ)

@@ -1,3 +1,4 @@
+from . import networks as networks
 from . import plots as plots
 from . import problems as problems
 from . import report as report
@@ -18,7 +19,6 @@ from .optimizers import adam as adam
 from .optimizers import adamw as adamw
 from .optimizers import rmsprop as rmsprop
 from .optimizers import sgd as sgd
-from . import networks as networks
 from .problems.base import Problem as Problem
 from .problems.base import Variables as Variables
 from .problems.supervised import from_flax as from_flax

@@ -1,4 +1,4 @@
-"""Figures. An optimizer has one colour, line and marker throughout, so none rests on colour alone."""
+"""Figures. An optimizer has one colour, line and marker throughout, so colour is never needed."""
 
 import json
 from typing import Any
@@ -40,7 +40,7 @@ def text(label: object) -> str:
 
 
 def style(name: str, among: Any = ()) -> dict[str, Any]:
-    """The look and label of an optimizer's line. Unknown names `among` those drawn get their own."""
+    """The look and label of an optimizer's line. Unknown names `among` those drawn differ."""
     names = [str(other) for other in among] or [name]
     taken = {_KNOWN[other] for other in names if other in _KNOWN}
     free = [i for i in range(len(_LOOKS)) if i not in taken] or [0]

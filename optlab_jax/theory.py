@@ -103,7 +103,7 @@ def steps(
 
 def gain(momentum: ArrayLike, frequency: ArrayLike) -> np.ndarray:
     """By how much momentum amplifies a gradient of `frequency` ω: 1/|1 − β·e^(−iω)|."""
-    return 1 / np.abs(1 - np.multiply(momentum, np.exp(np.multiply(-1j, frequency))))
+    return 1 / np.abs(1 - np.asarray(momentum) * np.exp(-1j * np.asarray(frequency)))
 
 
 def stability_edge(momentum: ArrayLike = 0.0, nesterov: bool = False) -> np.ndarray:
@@ -128,7 +128,7 @@ def uncorrected_ratio(
     options = (True, False, "first", "second")
     if bias_correction not in options:
         raise ValueError(f"Unknown `bias_correction`. {checks.choices(bias_correction, options)}")
-    first, second = (1 - np.power(np.asarray(b, float), step) for b in (b1, b2))
+    first, second = (1 - np.asarray(b, float) ** np.asarray(step) for b in (b1, b2))
     return np.divide(
         np.ones_like(first) if bias_correction in (True, "first") else first,
         np.ones_like(second) if bias_correction in (True, "second") else np.sqrt(second),

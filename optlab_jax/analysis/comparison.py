@@ -185,7 +185,10 @@ def compare(
         str(name): (entry, None) if hasattr(entry, "update") or callable(entry) else tuple(entry)
         for name, entry in optimizers.items()
     }
-    asked = {name: requests.parse(blind, *entry, tuning, rules) for name, entry in entries.items()}
+    asked = {
+        name: requests.parse(blind, optimizer, axes, tuning, rules)
+        for name, (optimizer, axes) in entries.items()
+    }
     for request in asked.values():  # refuse a bad last optimizer before the first is run
         for group in request.grid.groups():
             survey(request, group)

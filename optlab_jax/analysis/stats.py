@@ -74,7 +74,9 @@ def bootstrap(values: ArrayLike, statistic: Callable[..., Any] = np.mean) -> Est
 
 def centre(values: ArrayLike) -> Estimate:
     """The mean over seeds; or, if a failed run has made it infinite, the median."""
-    return bootstrap(values, np.mean if np.isfinite(values).all() else np.median)
+    if np.isfinite(np.asarray(values, float)).all():
+        return bootstrap(values)
+    return bootstrap(values, np.median)
 
 
 def paired(first: ArrayLike, second: ArrayLike) -> Estimate:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+from collections.abc import Iterable
 
 import numpy as np
 import xarray as xr
@@ -17,7 +18,8 @@ def setting_text(setting: dict[str, object]) -> str:
     )
 
 
-def _with_interval(value: float, low: float, high: float, sign: str = "") -> str:
+def _with_interval(estimate: Iterable[float], sign: str = "") -> str:
+    value, low, high = estimate
     return f"{value:{sign}.4g} ({low:{sign}.4g} to {high:{sign}.4g})"
 
 
@@ -35,8 +37,8 @@ def rows(result: xr.Dataset) -> list[list[str]]:
             [
                 str(name),
                 setting_text(json.loads(own["setting"].item())),
-                _with_interval(*stats.centre(values.sel(optimizer=name))),
-                "" if name == first else _with_interval(*difference, sign="+"),  # type: ignore[misc]
+                _with_interval(stats.centre(values.sel(optimizer=name))),
+                "" if name == first else _with_interval(difference, sign="+"),
                 f"{ways.total()} of {result.sizes['seed']}" + (f" ({how})" if how else ""),
             ]
         )

@@ -34,7 +34,7 @@ def main(args: Sequence[str] | None = None) -> int:
         "report": _report,
     }
     try:
-        status = tyro.extras.subcommand_cli_from_dict(
+        status: int | None = tyro.extras.subcommand_cli_from_dict(
             commands,  # type: ignore[arg-type]
             prog="optlab",
             description="Measure what an optimizer does. Try: optlab run condition_number --quick",

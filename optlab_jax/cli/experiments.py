@@ -39,11 +39,13 @@ def split_sizes(args: list[str]) -> tuple[list[str], list[str]]:
     """Set aside the options of `optlab run NAME` that belong to that experiment."""
     if args[0] != "run" or not any(arg in _names() for arg in args):
         return args, []
-    ours, sizes, to = [], [], None
+    ours: list[str] = []
+    sizes: list[str] = []
+    is_size = False
     for arg in args:
         if arg.startswith("--") or arg == "-h":
-            to = None if arg.partition("=")[0] in ("--quick", "--out") else sizes
-        (ours if to is None or arg in _names() else sizes).append(arg)
+            is_size = arg.partition("=")[0] not in ("--quick", "--out")
+        (sizes if is_size and arg not in _names() else ours).append(arg)
     return ours, sizes
 
 

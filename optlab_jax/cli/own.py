@@ -62,7 +62,7 @@ def sweep(
 ) -> None:
     """Run optimizers on your problem over a grid and many seeds.
 
-    Example: optlab sweep model.py:problem --optimizers adam --axes learning_rate=log:1e-4:1e-1:7 b1=0.5,0.9
+    Example: optlab sweep model.py:problem --axes learning_rate=log:1e-4:1e-1:7 b1=0.5,0.9
 
     Args:
         target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
@@ -112,7 +112,7 @@ def compare(
 ) -> None:
     """Tune optimizers on your problem, and compare them on fresh seeds.
 
-    Example: optlab compare model.py:problem --optimizers sgd "adam learning_rate=log:1e-4:1e-1:7 b2=0.99"
+    Example: optlab compare model.py:problem --optimizers sgd "adam learning_rate=log:1e-4:0.1:7"
 
     Args:
         target: FILE.py:NAME, where NAME is a Problem or a function that makes one.

@@ -16,7 +16,7 @@ from optlab_jax.problems.base import Problem
 
 _OPTIMIZERS = ("sgd", "rmsprop", "adam", "adamw")
 _WORDS = {"true": True, "false": False, "none": None}
-_RANGES = {"log": np.geomspace, "lin": np.linspace}
+_RANGES: dict[str, Any] = {"log": np.geomspace, "lin": np.linspace}
 
 
 @functools.cache
@@ -99,7 +99,8 @@ def axes(words: Iterable[str]) -> dict[str, Any]:
         name, equals, text = word.partition("=")
         if not equals or name in found:
             raise ValueError(
-                f"Give each axis once, as NAME=VALUE, NAME=A,B,C or NAME=log:FIRST:LAST:COUNT: {word!r}."
+                "Give each axis once, as NAME=VALUE, NAME=A,B,C or NAME=log:FIRST:LAST:COUNT,"
+                f" not as {word!r}."
             )
         found[name] = _values(text)
     return found

@@ -74,7 +74,7 @@ def _parameters(problem: Problem, given: Any, key: jax.Array) -> Any:
         return jax.jit(lambda key: problem.init(key))(key)
     wanted = jax.eval_shape(lambda key: problem.init(key), key)
     from_flax = (isinstance(given, Mapping) and "params" in given) or callable(given)
-    if from_flax and jax.tree.structure(given) != jax.tree.structure(wanted):
+    if from_flax and len(set(map(jax.tree.structure, (given, wanted)))) > 1:
         from optlab_jax.problems.models import split_variables
 
         given = split_variables(given)
@@ -213,7 +213,7 @@ def diagnose(
         adam = hessian.extremes(np.where(size > 0, size + _EPS, np.inf) ** -0.5, False).largest
 
     leaves, tree = jax.tree.flatten(trained(params))
-    sizes = tree.unflatten(np.split(size, np.cumsum([leaf.size for leaf in leaves])[:-1]))
+    sizes = jax.tree.unflatten(tree, np.split(size, np.cumsum([leaf.size for leaf in leaves])[:-1]))
     scales = {
         k: float(np.sqrt(np.mean(np.concatenate(v) ** 2))) for k, v in by_layer(sizes).items()
     }

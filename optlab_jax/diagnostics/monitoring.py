@@ -145,7 +145,7 @@ def readings(state: Any) -> dict[str, Any]:
     seen = _find(state)._replace(inner_state=None)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(seen))
     xp, seen = (jnp, seen) if traced else (np, jax.device_get(seen))
-    found = {}
+    found: dict[str, Any] = {}
     for summarise, tree in ((_norms, seen.squares), (_spread, seen.effective_step)):
         layers = {f"/{name}": leaves for name, leaves in by_layer(tree).items() if name}
         for suffix, leaves in {"": jax.tree.leaves(tree), **layers}.items():

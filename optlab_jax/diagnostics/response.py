@@ -2,8 +2,8 @@
 
 The effective step is how far a coordinate moves for each unit of a steady gradient, with the second
 moment held as it is: η/(1 − β) for momentum, η/(√v̂ + ε) for Adam. Optax keeps no hyperparameters
-in its states, so they are not read but found, by differentiating the update at a vanishing gradient.
-That covers schedules, masks and chains without knowing of them.
+in its states, so they are not read but found, by differentiating the update at a vanishing
+gradient. That covers schedules, masks and chains without knowing of them.
 """
 
 import dataclasses
@@ -123,7 +123,7 @@ class _Probe:
                 if _kind(part) not in _MEMORIES:
                     return part
                 by_first, nu = next(given)
-                fields = {
+                fields: dict[Any, Any] = {
                     _MEMORIES[_kind(part)]: _shifted(_filled(_first(part), 0), by_first, x),
                     "nu": _shifted(nu, _filled(nu, by_nu), x),
                     "count": jnp.int32(_LATE) if late else getattr(part, "count", None),

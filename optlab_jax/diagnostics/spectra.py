@@ -94,9 +94,8 @@ class MatrixFree:
         while True:
             began = time.monotonic()
             found = self._lanczos(self._context, scale.astype(self._like.dtype), iterations)
-            result = _judge(
-                *(np.asarray(x, float) for x in found), float(jnp.finfo(self._like.dtype).eps)
-            )
+            diagonal, beside = (np.asarray(x, float) for x in found)
+            result = _judge(diagonal, beside, float(jnp.finfo(self._like.dtype).eps))
             settled = result.largest is not None and (not both or result.definite is not None)
             late = time.monotonic() + 2 * (time.monotonic() - began) > deadline
             if settled or late or iterations >= _MOST_ITERATIONS:

@@ -72,7 +72,9 @@ def sweep(
     executor = _executor(client)
     groups = request.grid.groups()
     costs = [survey(request, group) for group in groups]
-    traced = [trace_run(request, group) for group in groups]
+    hardware = executor.hardware()
+    singly = [layout.steps_singly(cost, hardware) for cost in costs]
+    traced = [trace_run(request, *each) for each in zip(groups, singly, strict=True)]
     table, attrs = Table(request.grid, rules, columns_of(traced, request.grid)), _attrs(request)
 
     with contextlib.ExitStack() as stack:
@@ -85,8 +87,10 @@ def sweep(
         todo = {i: mask for i in range(len(groups)) if (mask := table.todo(i)).any()}
         if not todo:
             return table.fill(table.empty_dataset(attrs))
-        hardware = executor.hardware()
-        layouts = {i: layout.choose(mask, costs[i], hardware) for i, mask in todo.items()}
+        layouts = {
+            i: layout.choose(mask, costs[i], hardware, rules.can_converge)
+            for i, mask in todo.items()
+        }
         batches = [
             batch
             for i, mask in todo.items()

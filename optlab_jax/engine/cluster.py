@@ -9,7 +9,7 @@ from typing import Any
 
 from optlab_jax.engine import local
 from optlab_jax.engine import request as requests
-from optlab_jax.engine.layout import Batch, Hardware, Layout
+from optlab_jax.engine.layout import Batch, Hardware, Layout, steps_singly
 from optlab_jax.engine.programs import Compiler, Programs, Traced, trace_run
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.tiles import Report, run_batch
@@ -22,7 +22,7 @@ except ImportError as error:
         "Running on a cluster needs Dask. In a clone of optlab_jax, run: pip install '.[dask]'"
     ) from error
 
-_TASKS_A_WORKER = 32
+TASKS_A_WORKER = 32
 _WAIT_FOR_WORKER_SECONDS = 3600  # a batch queue may be slow to grant the first
 
 
@@ -43,8 +43,10 @@ class _Parcel:
             # Opened only now, under the caller's settings: float64 arrays would otherwise shrink.
             request, layouts = self._sweep = self._sweep or cloudpickle.loads(self._contents)
             if group not in self._programs:
-                traced = trace_run(request, request.grid.groups()[group])
-                self._programs[group] = Programs(request, traced, layouts[group], self._compiler)
+                layout = layouts[group]
+                singly = steps_singly(layout.cost, layout.hardware)
+                traced = trace_run(request, request.grid.groups()[group], singly)
+                self._programs[group] = Programs(request, traced, layout, self._compiler)
             return self._programs[group]
 
 
@@ -88,7 +90,7 @@ class Cluster:
         """Yield the reports of each task as it ends, and at least one each heartbeat."""
         client, workers = self._client, max(x.hardware.workers for x in layouts.values())
         contents = cloudpickle.dumps((request, layouts))
-        size = max(1, len(batches) // (_TASKS_A_WORKER * workers))
+        size = max(1, len(batches) // (TASKS_A_WORKER * workers))
         with warnings.catch_warnings():
             # Scattered data would be lost with its worker. The scheduler can make a task's again.
             warnings.filterwarnings("ignore", "Sending large graph")

@@ -53,7 +53,8 @@ class Grid:
         names: Sequence[str | None] = self.optimizers or [None]
         return [
             Group(name, dict(zip(static, positions, strict=True)))
-            for name, *positions in itertools.product(names, *map(range, static.values()))
+            for name in names
+            for positions in itertools.product(*map(range, static.values()))
         ]
 
     def group_labels(self, group: Group) -> dict[str, Any]:

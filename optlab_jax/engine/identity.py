@@ -26,7 +26,7 @@ def _digests(function: Any, *args: Any) -> tuple[str, str]:
     data = hashlib.sha256()
     for constant in traced.constants:
         plain = jax.random.key_data(constant) if is_key(constant) else constant
-        data.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8))
+        data.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
     return hashlib.sha256(text.encode()).hexdigest(), data.hexdigest()
 
 

@@ -1,8 +1,9 @@
 """How runs are cut into tiles, and tiles into batches.
 
 A tile is one vmapped program's worth of runs. Its runs may share their point or their seed, which
-is then computed once. A batch is the tiles that one worker takes from start to end. The layout is
-chosen from a model of the cost, never from a timing, so a call gives the same bits every time.
+is then computed once; or, if points are few, it holds every point for each of several seeds. A
+batch is the tiles that one worker takes from start to end. The layout is chosen from a model of the
+cost, never from a timing, so a call gives the same bits every time.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import numpy as np
 
 from optlab_jax.engine.survey import Cost
 
-Shared = Literal["point", "seed"] | None
+Shared = Literal["point", "seed", "seeds"] | None
 
 _MIB = 2**20
 _MAX_TILES_A_BATCH = 32
@@ -33,15 +34,23 @@ class Hardware:
     operation_seconds: float  # the fixed cost of each operation
     addition_seconds: float
     call_seconds: float  # a trip to the host
+    loops_convolutions: bool = True  # on a CPU, one in a loop is five times as slow
 
 
 def hardware(devices: Sequence[Any]) -> Hardware:
     if devices[0].platform == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return Hardware(max(cores or 1, len(devices)), 2 * _MIB, 256 * _MIB, 8e-9, 5e-11, 1e-4)
+        return Hardware(
+            max(cores or 1, len(devices)), 2 * _MIB, 256 * _MIB, 8e-9, 5e-11, 1e-4, False
+        )
     memory = devices[0].memory_stats() or {}
     free = memory.get("bytes_limit", 8192 * _MIB) - memory.get("bytes_in_use", 0)
     return Hardware(len(devices), math.inf, free / 4, 1e-6, 1e-12, 1e-3)
+
+
+def steps_singly(cost: Cost, machine: Hardware) -> bool:
+    """Whether it is faster to come back to the host after every step than to loop."""
+    return cost.convolves and not machine.loops_convolutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,19 +60,24 @@ class Layout:
     cost: Cost
     hardware: Hardware
     tiles: int
+    points: int = 1  # in the grid
 
     def step_seconds(self, width: int) -> float:
         """The estimated time of one step of a tile."""
         cost, machine = self.cost, self.hardware
+        seeds = {"seed": 1, "seeds": width / self.points}.get(self.shared or "", width)
         spill = max(1.0, width * cost.state_bytes / machine.cache_bytes)
         # Runs that share a minibatch share a matrix product, at the price of transposing for it.
-        transposing = 0.15 if self.shared == "seed" and cost.seed_work else 0.0
+        transposing = 0.15 if seeds < width and cost.seed_work else 0.0
         work = (
             width * cost.own_work * (1 + 0.1 * math.log2(spill) + transposing)
-            + cost.seed_work * (1 if self.shared == "seed" else width)
+            + cost.seed_work * seeds
             + cost.point_work * (1 if self.shared == "point" else width)
+            + cost.data_work
         )
-        return cost.operations * machine.operation_seconds + work * machine.addition_seconds
+        fixed = cost.operations * machine.operation_seconds
+        trip = machine.call_seconds if steps_singly(cost, machine) else 0.0
+        return fixed + trip + work * machine.addition_seconds
 
     @property
     def seconds(self) -> float:
@@ -73,26 +87,31 @@ class Layout:
 
 def _families(todo: np.ndarray, shared: Shared) -> np.ndarray:
     """The sizes of the sets of runs that may share a tile."""
-    sizes = np.atleast_1d(todo.sum(axis={"point": 1, "seed": 0, None: None}[shared]))
+    sizes = np.atleast_1d(todo.sum(axis={"point": 1, "seed": 0}.get(shared or "")))
     return sizes[sizes > 0]
 
 
-def _candidates(todo: np.ndarray, cost: Cost, machine: Hardware) -> Iterator[Layout]:
-    widest = max(1, int(machine.memory_bytes // cost.peak_bytes))
-    options: tuple[Shared, ...] = ("seed", "point", None)
+def _candidates(
+    todo: np.ndarray, cost: Cost, machine: Hardware, can_converge: bool
+) -> Iterator[Layout]:
+    options: list[Shared] = ["seed", "point", None]
+    if cost.seed_work and not can_converge and np.all(todo == todo[0]):  # never repacked
+        options.append("seeds")
     for shared in options:
-        sizes, counts = np.unique(_families(todo, shared), return_counts=True)
-        cuts = np.concatenate([np.arange(1, 17), np.geomspace(16, sizes[-1] + 16, 48)])
-        widths = np.unique(np.minimum(np.ceil(sizes[-1] / cuts.astype(int)), widest)).astype(int)
-        for width in widths.tolist():
-            yield Layout(shared, width, cost, machine, int(counts @ -(-sizes // width)))
+        unit = len(todo) if shared == "seeds" else 1
+        widest = max(1, int(machine.memory_bytes // cost.peak_bytes)) // unit
+        sizes, counts = np.unique(_families(todo, shared) // unit, return_counts=True)
+        cuts = np.concatenate([np.arange(1, 17), np.geomspace(16, sizes[-1] + 16, 48)]).astype(int)
+        for units in set(np.minimum(-(-sizes[-1] // cuts), widest).tolist()) - {0}:
+            tiles = int(counts @ -(-sizes // units))
+            yield Layout(shared, units * unit, cost, machine, tiles, len(todo))
 
 
-def choose(todo: np.ndarray, cost: Cost, machine: Hardware) -> Layout:
+def choose(todo: np.ndarray, cost: Cost, machine: Hardware, can_converge: bool) -> Layout:
     """The layout for the runs marked in `todo`, a mask over points and seeds."""
 
     def best(mask: np.ndarray) -> Layout:
-        candidates = list(_candidates(mask, cost, machine))
+        candidates = list(_candidates(mask, cost, machine, can_converge))
         least = min(layout.seconds for layout in candidates)
         # Of those that are nearly as fast, narrow tiles wait least for their slowest run.
         near = (layout for layout in candidates if layout.seconds <= 1.05 * least)
@@ -103,9 +122,10 @@ def choose(todo: np.ndarray, cost: Cost, machine: Hardware) -> Layout:
         return layout
     # A resumed sweep keeps the program of an unbroken one, and so its bits, unless that is slow.
     whole = best(np.ones_like(todo))
-    kept = dataclasses.replace(
-        whole, tiles=int(np.sum(-(-_families(todo, whole.shared) // whole.width)))
-    )
+    if whole.shared == "seeds" and np.any(todo != todo[0]):
+        return layout
+    tiles = int(np.sum(-(-_families(todo, whole.shared) // whole.width)))
+    kept = dataclasses.replace(whole, tiles=tiles)
     return kept if kept.seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
 
 
@@ -118,14 +138,15 @@ class Batch(NamedTuple):
 
 
 def batches(group: int, todo: np.ndarray, layout: Layout, can_converge: bool) -> list[Batch]:
-    """Cut the runs into batches. Where they stop at different steps, a batch has tiles to repack."""
+    """Cut the runs into batches. If their lengths can differ, each has tiles to repack."""
     tiles = 1
     if can_converge:
         for_balance = layout.tiles // (_BATCHES_A_WORKER * layout.hardware.workers)
         for_memory = _MAX_BATCH_BYTES // (layout.width * layout.cost.state_bytes)
         tiles = max(1, min(for_balance, for_memory, _MAX_TILES_A_BATCH))
     size = tiles * layout.width
-    points, seeds = np.nonzero(todo.T)[::-1] if layout.shared == "seed" else np.nonzero(todo)
+    by_seed = layout.shared in ("seed", "seeds")
+    points, seeds = np.nonzero(todo.T)[::-1] if by_seed else np.nonzero(todo)
     ends = np.cumsum(_families(todo, layout.shared)).tolist()
     cut = [
         Batch(group, points[i : min(i + size, end)], seeds[i : min(i + size, end)])

@@ -19,7 +19,7 @@ HEARTBEAT_SECONDS = 0.25
 
 def devices() -> list[Any]:
     """Every local device, unless the user has named a default."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)
     return [chosen]
@@ -49,8 +49,7 @@ class Local:
                         for report in run_batch(programs[batch.group], batch, device):
                             if stop.is_set():
                                 return
-                            if report.progress or report.runs:
-                                reports.put(report)
+                            reports.put(report)
             except BaseException as error:
                 reports.put(error)
             else:

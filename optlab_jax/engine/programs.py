@@ -35,12 +35,13 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     jaxpr, structure = closed.jaxpr, jax.tree.structure(result)
 
     def call(constants: list[Any], *args: Any) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(structure, leaves)
 
     return Traced(call, list(closed.consts), result)
 
 
-def trace_run(request: Request, group: Group) -> dict[str, Traced]:
+def trace_run(request: Request, group: Group, singly: bool) -> dict[str, Traced]:
     """One run's `start`, `advance` and `finish`, as functions of its point and seed."""
     template: list[Any] = []
 
@@ -56,7 +57,7 @@ def trace_run(request: Request, group: Group) -> dict[str, Traced]:
             return x if was is None else jax.random.wrap_key_data(x, impl=was)
 
         leaves, tree = jax.tree.flatten(state)
-        return tree.unflatten(map(leaf, leaves, template))
+        return jax.tree.unflatten(tree, map(leaf, leaves, template))
 
     def start(point: dict[str, Any], seed: jax.Array) -> State:
         state = run(point, seed).start()
@@ -66,8 +67,8 @@ def trace_run(request: Request, group: Group) -> dict[str, Traced]:
         return pack(state)
 
     def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: jax.Array) -> Any:
-        state, records = run(point, seed).advance(unpack(state), t, until)
-        return pack(state), records
+        t, state, records = run(point, seed).advance(unpack(state), t, until, singly)
+        return t, pack(state), records
 
     def finish(point: dict[str, Any], seed: jax.Array, state: State) -> dict[str, jax.Array]:
         return run(point, seed).finish(unpack(state))
@@ -80,6 +81,22 @@ def trace_run(request: Request, group: Group) -> dict[str, Traced]:
         "advance": trace(advance, *identity, state, t, t),
         "finish": trace(finish, *identity, state),
     }
+
+
+def _seed_by_seed(call: Callable[..., Any], axes: tuple[int | None, ...], points: int) -> Any:
+    """What `jax.vmap(call, axes)` computes, given that each stretch of `points` has one seed."""
+
+    def tile(constants: Any, point: Any, seeds: jax.Array, *rest: Any) -> Any:
+        def folded(tree: Any, axis: int | None) -> Any:
+            if axis is None:
+                return tree
+            return jax.tree.map(lambda x: x.reshape(len(x) // points, points, *x.shape[1:]), tree)
+
+        one_seed = jax.vmap(call, (None, 0, None, *axes[3:]), axis_size=points)
+        args = constants, folded(point, 0), seeds[::points], *map(folded, rest, axes[3:])
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.vmap(one_seed, axes)(*args))
+
+    return tile
 
 
 def _one_by_one(call: Callable[..., Any], axes: tuple[int | None, ...], width: int) -> Any:
@@ -168,8 +185,11 @@ class Programs:
                 # Unused arguments stay, so that the text says which arguments are used.
                 return jax.jit(tile, keep_unused=True, out_shardings=here).lower(constants, *shapes)
 
-            lowered = lower(jax.vmap(traced.call, axes, axis_size=width))
+            if self.layout.shared == "seeds":
+                lowered = lower(_seed_by_seed(traced.call, axes, self.layout.points))
+            else:
+                lowered = lower(jax.vmap(traced.call, axes, axis_size=width))
             if xla.can_deadlock(lowered):
                 lowered = lower(_one_by_one(traced.call, axes, width))
-            calls = self.request.rules.steps + 1 if name == "advance" else 1
-            return functools.partial(xla.compiled(lowered, self.layout, calls, device), constants)
+            steps = self.request.rules.steps + 1 if name == "advance" else 4
+            return functools.partial(xla.compiled(lowered, self.layout, steps, device), constants)

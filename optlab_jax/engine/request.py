@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from optlab_jax import checks
@@ -74,6 +75,10 @@ class Rules:
     @property
     def records(self) -> int:
         return 0 if self.record_every is None else self.steps // self.record_every + 1
+
+    @property
+    def recorded_steps(self) -> np.ndarray:
+        return np.arange(self.records) * (self.record_every or 0)
 
 
 def _is_optimizer(x: Any) -> bool:

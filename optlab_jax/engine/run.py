@@ -31,14 +31,18 @@ class State(NamedTuple):
 
 
 @jax.custom_batching.custom_vmap
-def _any_running(stopped_at: jax.Array) -> jax.Array:
-    return stopped_at == RUNNING
+def _in_any_run(flag: jax.Array) -> jax.Array:
+    return flag
 
 
-@_any_running.def_vmap
-def _any_in_tile(size: int, batched: Any, stopped_at: jax.Array) -> tuple[jax.Array, bool]:
+@_in_any_run.def_vmap
+def _in_any_lane(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     # One answer for all runs: a loop whose condition differs by run copies its state at each step.
-    return jnp.any(stopped_at == RUNNING), False
+    return _in_any_run(flags.any(axis=0)), False
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _real(x: Any) -> jax.Array:
@@ -70,10 +74,12 @@ class Run:
 
     def start(self) -> State:
         params = jax.tree.map(jnp.asarray, self.problem.init(self._key(0)))
-        # Without an error function the loss stands in, and the first step will compute it.
-        error = jnp.zeros((), float) if self.problem.error is None else self.problem.error(params)
         opt_state = jax.tree.map(jnp.asarray, self.optimizer.init(trained(params)))
-        return State(params, opt_state, _real(error), jnp.int32(0), jnp.int32(RUNNING))
+        error = self._error(params, lambda: self.problem.loss(params, self._key(1)))
+        return State(params, opt_state, error, jnp.int32(0), jnp.int32(RUNNING))
+
+    def _error(self, params: Params, loss: Callable[[], Any]) -> jax.Array:
+        return _real(loss() if self.problem.error is None else self.problem.error(params))
 
     def update(self, params: Params, opt_state: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
         """One optimizer step: the loss before it, and the parameters and state after."""
@@ -90,22 +96,19 @@ class Run:
 
     def _judge(self, t: jax.Array, state: State, loss: jax.Array) -> State:
         """Decide whether the run stops at step t, where its loss is `loss`."""
-        rules, error_fn = self.rules, self.problem.error
-        first, streak = state.first_error, state.streak
-        error = loss.astype(first.dtype)
-        if error_fn is None:
-            first = jnp.where(t == 0, error, first)
-        running = state.stopped_at == RUNNING
+        rules, streak, running = self.rules, state.streak, state.stopped_at == RUNNING
         if rules.can_converge:
-            due = t % rules.test_every == 0
-            if error_fn is not None:
-                error = _when(rules.test_every, t, lambda: _real(error_fn(state.params)), error)
-            goal = jnp.maximum((rules.tol or 0.0) * first, rules.atol or 0.0)
-            passed = (error <= goal) & jnp.isfinite(error)
-            streak = jnp.where(running & due, jnp.where(passed, streak + 1, 0), streak)
-        stops = (streak >= rules.hold) | ~jnp.isfinite(error) | (t >= rules.steps)
-        stopped_at = jnp.where(running & stops, t, state.stopped_at)
-        return state._replace(first_error=first, streak=streak, stopped_at=stopped_at)
+            skipped = jnp.zeros_like(state.first_error)
+            error = _when(
+                rules.test_every, t, lambda: self._error(state.params, lambda: loss), skipped
+            )
+            goal = jnp.maximum((rules.tol or 0.0) * state.first_error, rules.atol or 0.0)
+            finite, tested = jnp.isfinite(error), running & (t % rules.test_every == 0)
+            streak = jnp.where(tested, jnp.where(finite & (error <= goal), streak + 1, 0), streak)
+        else:  # the gradient does not need the loss's value, which can cost as much again
+            finite = _is_finite(trained(state.params))
+        stops = running & ((streak >= rules.hold) | ~finite | (t >= rules.steps))
+        return state._replace(streak=streak, stopped_at=jnp.where(stops, t, state.stopped_at))
 
     def _step(self, t: jax.Array, state: State) -> State:
         """Judge the parameters after t steps and, unless the run stops there, take the next."""
@@ -121,19 +124,27 @@ class Run:
         metrics = self.problem.measure(state.params, state.opt_state)
         return _real(self.problem.loss(state.params, key)), jax.tree.map(_real, metrics)
 
-    def advance(self, state: State, t: jax.Array, until: jax.Array) -> tuple[State, Any]:
-        """Go from step t to step `until`. Also return the histories recorded on the way."""
+    def advance(
+        self, state: State, t: jax.Array, until: jax.Array, single: bool = False
+    ) -> tuple[jax.Array, State, dict[str, jax.Array]]:
+        """Go from step t towards step `until`, or if `single`, one step with no loop.
 
-        def steps(t: jax.Array, state: State, end: jax.Array) -> tuple[jax.Array, State]:
-            return lax.while_loop(
-                lambda loop: (loop[0] < end) & _any_running(loop[1].stopped_at),
-                lambda loop: (loop[0] + 1, self._step(*loop)),
-                (t, state),
-            )
+        Return the step reached, the state there, and the histories recorded on the way.
+        """
+
+        def repeat(body: Callable[..., Any], end: jax.Array, *loop: Any) -> Any:
+            def going(loop: Any) -> jax.Array:
+                return (loop[0] < end) & _in_any_run(loop[1].stopped_at == RUNNING)
+
+            return body(*loop) if single else lax.while_loop(going, lambda x: body(*x), loop)
+
+        def step(t: jax.Array, state: State) -> tuple[jax.Array, State]:
+            return t + 1, self._step(t, state)
 
         every = self.rules.record_every
         if every is None:
-            return steps(t, state, until)[1], {}
+            t, state = repeat(step, until, t, state)
+            return t, state, {}
 
         def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
             loss, metrics = self._measure(state, self._key(t + 1))
@@ -142,31 +153,26 @@ class Run:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
         first_slot = -(-t // every)
 
-        def stretch(loop: Any) -> Any:
-            t, state, records = loop
+        def stretch(t: jax.Array, state: State, records: Any) -> Any:
             # A call that begins between two records writes a blank, which the next overwrites.
             new, slot = (
                 _when(every, t, lambda: record(t, state), blank),
                 -(-t // every) - first_slot,
             )
             records = jax.tree.map(lambda column, x: column.at[slot].set(x), records, new)
-            return *steps(t, state, t + jnp.minimum(until - t, every - t % every)), records
+            return *repeat(step, t + jnp.minimum(until - t, every - t % every), t, state), records
 
         size = min(self.rules.records, RECORDS_A_CALL)
-        return lax.while_loop(
-            lambda loop: (loop[0] < until) & _any_running(loop[1].stopped_at),
-            stretch,
-            (t, state, jax.tree.map(lambda x: jnp.zeros(size, x.dtype), blank)),
-        )[1:]
+        return repeat(
+            stretch, until, t, state, jax.tree.map(lambda x: jnp.zeros(size, x.dtype), blank)
+        )
 
     def finish(self, state: State) -> dict[str, jax.Array]:
         """The results of a run that has stopped."""
         rules = self.rules
         loss, metrics = self._measure(state, self._key(rules.steps + 1))
-        error = loss if self.problem.error is None else _real(self.problem.error(state.params))
-        finite = [jnp.isfinite(x).all() for x in (loss, *jax.tree.leaves(trained(state.params)))]
-        first = state.first_error
-        sound = jnp.stack(finite).all() & (error.astype(first.dtype) <= BLOW_UP * jnp.abs(first))
+        blown = ~(self._error(state.params, lambda: loss) <= BLOW_UP * jnp.abs(state.first_error))
+        sound = _is_finite((loss, trained(state.params))) & ~blown
         converged = state.streak >= rules.hold
         survived = sound & (state.stopped_at == rules.steps)
         held = jnp.where(converged, (rules.hold - 1) * rules.test_every, 0).astype(jnp.int32)

@@ -30,9 +30,11 @@ class Cost:
     own_work: float
     seed_work: float  # what runs of one seed can share: drawing the minibatch
     point_work: float  # what runs of one point can share: reading what the factory computed
+    data_work: float  # what all runs share: reading the data that the loss closes over
     state_bytes: int
     peak_bytes: int
     longest_sum: int
+    convolves: bool
 
 
 def _size(x: Any) -> int:
@@ -81,7 +83,7 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
     per_point = [v for v, traced in zip(loss.jaxpr.constvars, from_point, strict=True) if traced]
     key, *params = loss.jaxpr.invars
     own, seeded = {id(v) for v in (*params, *per_point)}, {id(key)}
-    operations, own_work, seed_work = 0, 0.0, 0.0
+    operations, own_work, seed_work, data_work = 0, 0.0, 0.0, 0
     for equation in loss.jaxpr.eqns:
         primitives, inputs = list(_primitives(equation)), set(map(id, equation.invars))
         work = sum(repeats * _work(each) for each, repeats in primitives)
@@ -89,6 +91,9 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         if inputs & own:
             own.update(map(id, equation.outvars))
             own_work += work
+            data_work += sum(
+                _size(v.aval) for v in equation.invars if id(v) not in own and id(v) not in seeded
+            )
         elif inputs & seeded:
             seeded.update(map(id, equation.outvars))
             seed_work += work
@@ -100,9 +105,11 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         own_work=_BACKWARD * own_work + 3 * sum(map(_size, leaves)) + 20,
         seed_work=seed_work,
         point_work=sum(_size(v.aval) for v in per_point),
+        data_work=_BACKWARD * data_work,
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
-        longest_sum=max([*map(_summed, every), *map(_size, leaves)], default=0),
+        longest_sum=max(map(_summed, every), default=0),
+        convolves=any(e.primitive.name == "conv_general_dilated" for e in every),
     )
 
 
@@ -118,7 +125,8 @@ def _require_scalar(name: str, value: Any, kind: Any = jnp.floating) -> None:
 
 def survey(request: Request, group: Group) -> Cost:
     """Refuse a group that cannot run or has a bad axis value; else say what its step costs."""
-    costs, deferred = [], []
+    costs: list[Cost] = []
+    deferred: list[tuple[checks.Deferred, str | None]] = []
 
     def look(point: dict[str, Any], key: jax.Array) -> list[jax.Array]:
         with checks.deferred() as found:

@@ -34,7 +34,7 @@ def columns_of(traced: list[dict[str, Traced]], grid: Grid) -> dict[str, Column]
     if len(taken) < len(grid.axes) + 3:
         raise ValueError("No axis may be named optimizer, seed or step: those are dimensions.")
     for run in traced:
-        for is_history, results in enumerate((run["finish"].result, run["advance"].result[1])):
+        for is_history, results in enumerate((run["finish"].result, run["advance"].result[2])):
             for name, shape in results.items():
                 old = columns.get(name, Column("int8", bool(is_history)))
                 if name in taken or old.is_history != is_history:
@@ -85,7 +85,7 @@ class Table:
     def empty_dataset(self, attrs: Mapping[str, Any]) -> "xr.Dataset":
         coords = self.grid.coords()
         if self.rules.record_every is not None:
-            coords["step"] = np.arange(self.rules.records) * self.rules.record_every
+            coords["step"] = self.rules.recorded_steps
         with _collector_paused():  # a first Dataset imports much, and collecting doubles that time
             import xarray as xr
 

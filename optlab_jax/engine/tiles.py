@@ -4,6 +4,7 @@ Its tiles advance in rounds that grow with the step count. After a round, the ru
 going are repacked into fewer or narrower tiles, and the others are finished and handed on.
 """
 
+import operator
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from optlab_jax.engine.programs import Programs
 from optlab_jax.engine.run import RECORDS_A_CALL, RUNNING, State
 
 _CALL_SECONDS = 0.2  # the longest that Ctrl-C waits for
-_ROUND_CALLS = 10  # a round takes at least as long as this many trips to the host
+_ROUND_CALLS = 10  # a round has at least this many steps, and outlasts this many trips to the host
 _COMPILE_SECONDS = 0.1, 5e-4  # a program, and each of its operations
 
 
@@ -44,7 +45,7 @@ class _Worker:
         self.seeds = grid.seeds[batch.seeds].astype(np.uint32)
         self.histories = {
             name: np.empty((len(self.seeds), self.rules.records), column.dtype)
-            for name, column in programs.traced["advance"].result[1].items()
+            for name, column in programs.traced["advance"].result[2].items()
         }
 
     def _program(self, name: str, width: int) -> Any:
@@ -70,18 +71,15 @@ class _Worker:
         stride = self.programs.steps_a_call
         until = min(end, t + stride, end if every is None else t + every * RECORDS_A_CALL)
         began = time.perf_counter()
-        state, records = program(*tile.identity, tile.state, np.int32(t), np.int32(until))
-        stopped_at = np.asarray(state.stopped_at)
-        done = (until if (stopped_at == RUNNING).any() else max(t, stopped_at.max()) + 1) - t
-        fitting = int(done * _CALL_SECONDS / (time.perf_counter() - began))
+        reached, state, records = program(*tile.identity, tile.state, np.int32(t), np.int32(until))
+        reached = int(np.asarray(reached).max())
+        fitting = int((reached - t) * _CALL_SECONDS / (time.perf_counter() - began))
         self.programs.steps_a_call = max(1, min(fitting, 32 * stride))
-        if every is not None:
-            first, last = -(-t // every), -(-until // every)
+        if every is not None and (first := -(-t // every)) < (last := -(-reached // every)):
             for name, column in records.items():
-                self.histories[name][tile.rows, first:last] = np.asarray(column)[
-                    : len(tile.rows), : last - first
-                ]
-        return tile._replace(state=state), until
+                new = np.asarray(column)[: len(tile.rows), : last - first]
+                self.histories[name][tile.rows, first:last] = new
+        return tile._replace(state=state), reached
 
     def cut(self, rows: np.ndarray, state: State, picked: np.ndarray, width: int) -> list[_Tile]:
         """Tiles of the `picked` runs among `rows`, whose states are stacked in `state`."""
@@ -90,7 +88,7 @@ class _Worker:
             _Tile(
                 rows[part],
                 self._identity(rows[part], width),
-                jax.tree.map(lambda x, lanes=np.resize(part, width): x[lanes], state),
+                jax.tree.map(operator.itemgetter(np.resize(part, width)), state),
             )
             for part in parts
         ]
@@ -105,8 +103,7 @@ class _Worker:
         results = self._program("finish", self.layout.width)(*tile.identity, state)
         columns = {name: np.asarray(column)[: len(rows)] for name, column in results.items()}
         for name, history in self.histories.items():
-            steps = np.arange(self.rules.records) * self.rules.record_every
-            reached = steps <= np.asarray(state.stopped_at)[: len(rows), None]
+            reached = self.rules.recorded_steps <= np.asarray(state.stopped_at)[: len(rows), None]
             columns[name] = np.where(reached, history[rows], np.nan)
         return Batch(self.batch.group, self.batch.points[rows], self.batch.seeds[rows]), columns
 
@@ -127,19 +124,23 @@ def run_batch(programs: Programs, batch: Batch, device: Any) -> Iterator[Report]
     """Run `batch`, reporting after every call of a program, so that the caller can stop it."""
     worker, layout = _Worker(programs, batch, device), programs.layout
     last, width = programs.request.rules.steps + 1, layout.width
-    shortest = int(_ROUND_CALLS * layout.hardware.call_seconds / layout.step_seconds(width)) + 1
+    shortest = last  # without a tolerance there is nothing to repack, and one round will do
+    if programs.request.rules.can_converge:
+        trips = _ROUND_CALLS * layout.hardware.call_seconds
+        shortest = max(_ROUND_CALLS, int(trips / layout.step_seconds(width)))
     # Narrower tiles need another program: compile it once padding has cost this batch its share.
     compile_seconds = _COMPILE_SECONDS[0] + _COMPILE_SECONDS[1] * layout.cost.operations
     patience = compile_seconds * min(1.0, 8 * len(batch.seeds) / (layout.tiles * width))
     tiles, t, wasted = worker.start(), 0, 0.0
     while tiles:
         end = min(last, t + max(shortest, t // 8))
-        for i in range(len(tiles)):
-            reached = t
-            while reached < end and _running(tiles[i]):
-                tiles[i], reached = worker.advance(tiles[i], reached, end, width)
-                yield Report(0.0)
-        yield Report(sum(len(tile.rows) for tile in tiles) * (end - t) / last)
+        for i, tile in enumerate(tiles):
+            now, share = t, len(tile.rows) / last
+            while now < end and _running(tiles[i]):
+                tiles[i], reached = worker.advance(tiles[i], now, end, width)
+                yield Report(share * (reached - now))
+                now = reached
+            yield Report(share * (end - now))
         running, narrow = sum(map(_running, tiles)), max(1, width // 4)
         if running <= narrow:
             wasted += (end - t) * (layout.step_seconds(width) - layout.step_seconds(narrow))

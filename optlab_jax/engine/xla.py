@@ -13,7 +13,8 @@ from optlab_jax.engine.layout import Layout
 
 _CACHE_SIZE = 96
 _BRIEF_SECONDS = 0.02
-_SHORT_SUM = 2**14  # a float32 sum this long loses about 1e-6 without pairwise summation
+_SHORT_SUM = 128  # up to here a sum is fastest fused with what it sums
+_SAFE_SUM = 2**15  # up to here a float32 sum needs no pairwise summation
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 
 _executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
@@ -29,19 +30,20 @@ def can_deadlock(lowered: Any) -> bool:
     return bool(_BATCHED_LAPACK.search(lowered.as_text()))
 
 
-def _cpu_options(layout: Layout, calls: int, text: str) -> dict[str, Any]:
+def _cpu_options(layout: Layout, steps: int, text: str) -> dict[str, Any]:
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     options["xla_cpu_prefer_vector_width"] = 512
-    if calls == 1 or calls * layout.seconds < _BRIEF_SECONDS:
+    if steps * layout.seconds < _BRIEF_SECONDS:
         options["xla_cpu_use_fusion_emitters"] = False  # slower code, compiled four times as fast
     skipped = []
     # Every core already has a tile; or a threaded FFT could deadlock as LAPACK does.
     if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
         options["xla_cpu_multi_thread_eigen"] = False
         skipped.append("cpu-parallel-task-assigner")
-    if layout.cost.longest_sum <= _SHORT_SUM:  # short sums are fastest fused with what they sum
+    if layout.cost.longest_sum <= _SHORT_SUM:
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    if max(layout.cost.longest_sum, layout.cost.state_bytes / 4) <= _SAFE_SUM:
         skipped.append("tree_reduction_rewriter")
     return options | {"xla_disable_hlo_passes": ",".join(skipped)}
 
@@ -65,10 +67,10 @@ def _alone(executable: Any) -> Callable[..., Any]:
     return call
 
 
-def compiled(lowered: Any, layout: Layout, calls: int, device: Any) -> Callable[..., Any]:
-    """The executable for a tile that will take `calls` steps. The same text is compiled once."""
+def compiled(lowered: Any, layout: Layout, steps: int, device: Any) -> Callable[..., Any]:
+    """The executable for a tile that costs about `steps` steps. The same text is compiled once."""
     text = lowered.as_text()
-    options = _cpu_options(layout, calls, text) if device.platform == "cpu" else {}
+    options = _cpu_options(layout, steps, text) if device.platform == "cpu" else {}
     digest = hashlib.sha256((text + str(options)).encode()).digest()
     key = digest, lowered.in_tree, lowered.out_tree, device
     with _cache_lock:

@@ -26,7 +26,7 @@ _IN_TRAINING = {
 }
 
 
-def _mode(names: Any, training: bool) -> dict[str, bool]:
+def _mode(names: Any, training: bool) -> dict[str, Any]:
     return {name: value == training for name, value in _IN_TRAINING.items() if name in names}
 
 
@@ -67,7 +67,7 @@ class _NNX:
     def __init__(self, make: Callable[[nnx.Rngs], nnx.Module]) -> None:
         self._make = make
         module = nnx.eval_shape(lambda: self._new(jax.random.key(0)))
-        self._graph, self._random, _ = nnx.split(module, nnx.RngState, ...)
+        self._graph, self._random = nnx.graphdef(module), nnx.state(module, nnx.RngState)
         self._arguments = list(inspect.signature(module.__call__).parameters)
 
     def _new(self, key: jax.Array) -> Any:
@@ -83,12 +83,13 @@ class _NNX:
 
     def apply(self, params: Any, state: Any, inputs: Any, key: jax.Array, training: bool) -> Any:
         shapes, tree = jax.tree.flatten(self._random)
-        random = tree.unflatten(
+        streams = [
             jax.random.split(jax.random.fold_in(key, i), x.shape)
             if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
             else jnp.zeros(x.shape, x.dtype)
             for i, x in enumerate(shapes)
-        )
+        ]
+        random = jax.tree.unflatten(tree, streams)
         module = nnx.merge(self._graph, params, state or nnx.State({}), random, copy=True)
         (module.train if training else module.eval)()
         extra = {"rngs": nnx.Rngs(key)} if "rngs" in self._arguments else {}

@@ -68,9 +68,10 @@ def _task(loss: str | Score, splits: data.Splits, outputs: Any) -> _Task:
         known = checks.choices(loss, ["cross_entropy", "squared_error"])
         raise ValueError(f"Unknown loss {loss!r}. {known} Or give a function (outputs, targets).")
     train = splits["train"][1]
-    if train.dtype.kind in "iu" and train.shape[1:] == shape[:-1] and shape and shape[-1] > 1:
-        if train.min() >= 0:  # a negative label is the user's own mark, as for padding
-            return _classification(splits, outputs, loss)
+    fits_logits = train.shape[1:] == shape[:-1] and shape and shape[-1] > 1
+    # A negative label is the user's own mark, as for padding.
+    if fits_logits and train.dtype.kind in "iu" and train.min() >= 0:
+        return _classification(splits, outputs, loss)
     targets = {name: data.like_outputs(y, shape) for name, (_, y) in splits.items()}
     return _Task(targets, {"loss": loss}, {})
 
@@ -130,8 +131,8 @@ def from_flax(
     example = splits["train"][0][:1].copy()
 
     def probe(key: jax.Array) -> Any:
-        variables = network.init(key, jnp.asarray(example))
-        return variables.state, network.apply(*variables, jnp.repeat(example, 3, 0), key, False)[0]
+        params, state = network.init(key, jnp.asarray(example))
+        return state, network.apply(params, state, jnp.repeat(example, 3, 0), key, False)[0]
 
     state, outputs = jax.eval_shape(probe, jax.eval_shape(jax.random.key, 0))
     if getattr(outputs, "shape", ())[:1] != (3,):
@@ -149,7 +150,8 @@ def from_flax(
         return variables if has_state else variables.params
 
     def apply(params: Any, inputs: jax.Array, key: jax.Array, training: bool) -> Any:
-        return network.apply(*(params if has_state else (params, state)), inputs, key, training)
+        weights, carried = params if has_state else (params, state)
+        return network.apply(weights, carried, inputs, key, training)
 
     def loss_and_state(params: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         inputs, targets = held["train"]

@@ -30,6 +30,7 @@ def map_step(step: Callable[..., tuple[Any, ...]], gradients: Tree, *states: Tre
     Where the gradient is None, so is the update, and the state is kept. Callers jit their step,
     so that it is traced once for each shape and not once for each leaf.
     """
+    tree: Any
     leaves, tree = jax.tree.flatten(gradients, is_leaf=_is_none)
     rows = zip(leaves, *(tree.flatten_up_to(state) for state in states), strict=True)
     results = [row if row[0] is None else step(*row) for row in rows]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import xarray as xr
 from helpers import output_of
+from optlab_jax.experiments import NAMES, momentum_gain
 
 from optlab_jax.cli import experiments, main
-from optlab_jax.experiments import NAMES, momentum_gain
 
 MODEL = """
 import optax, optlab_jax as ol

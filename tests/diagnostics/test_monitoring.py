@@ -20,7 +20,9 @@ FLAT = np.hstack([g.reshape(5, -1) for g in jax.tree.leaves(GRADIENTS)]).astype(
 
 def read(optimizer):
     with jax.disable_jit():  # compiled, the two may fuse differently and differ in the last bit
-        monitored, plain = (run_updates(x, PARAMS, GRADIENTS)[0] for x in (ol.monitor(optimizer), optimizer))
+        monitored, plain = (
+            run_updates(x, PARAMS, GRADIENTS)[0] for x in (ol.monitor(optimizer), optimizer)
+        )
     chex.assert_trees_all_equal(monitored, plain)
     return ol.readings(run_updates(ol.monitor(optimizer), PARAMS, GRADIENTS)[1])
 

@@ -11,7 +11,7 @@ CPU = layout.hardware([types.SimpleNamespace(platform="cpu")])
 
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
-    return Cost(100, state_bytes, seed_work, point_work, state_bytes, 5 * state_bytes, 10)
+    return Cost(100, state_bytes, seed_work, point_work, 0, state_bytes, 5 * state_bytes, 10, False)
 
 
 @given(
@@ -25,10 +25,12 @@ def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
 def test_batches_hold_each_run_once_and_share_what_they_claim(shape, share, price, can_converge):
     todo = np.random.default_rng(0).random(shape) < share
     todo[0, 0] = True
-    chosen, seen = layout.choose(todo, price, CPU), np.zeros(shape, int)
+    chosen, seen = layout.choose(todo, price, CPU, can_converge), np.zeros(shape, int)
     for batch in layout.batches(0, todo, chosen, can_converge):
         np.add.at(seen, (batch.points, batch.seeds), 1)
-        if chosen.shared:
+        if chosen.shared == "seeds":
+            assert not np.ptp(batch.seeds.reshape(-1, shape[0]), axis=1).any()
+        elif chosen.shared:
             assert len(set(getattr(batch, chosen.shared + "s"))) == 1
     np.testing.assert_array_equal(seen, todo)
     assert chosen.width == 1 or chosen.width * price.peak_bytes <= CPU.memory_bytes
@@ -36,12 +38,13 @@ def test_batches_hold_each_run_once_and_share_what_they_claim(shape, share, pric
 
 def test_what_is_costly_is_shared():
     todo = np.ones((64, 64), bool)
-    assert layout.choose(todo, cost(seed_work=1e5), CPU).shared == "seed"
-    assert layout.choose(todo, cost(point_work=1e5), CPU).shared == "point"
+    assert layout.choose(todo, cost(seed_work=1e5), CPU, True).shared == "seed"
+    assert layout.choose(todo, cost(point_work=1e5), CPU, True).shared == "point"
+    assert layout.choose(np.ones((2, 9999), bool), cost(8, 50), CPU, False).shared == "seeds"
 
 
 def test_an_accelerator_gets_tiles_as_large_as_its_memory_allows():
     gpu = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 4 * 10**10})
     todo, machine = np.ones((100, 100), bool), layout.hardware([gpu, gpu])
-    assert layout.choose(todo, cost(1000), machine).tiles == 2
-    assert layout.choose(todo, cost(10**8), machine).width * 5 * 10**8 <= 10**10
+    assert layout.choose(todo, cost(1000), machine, True).tiles == 2
+    assert layout.choose(todo, cost(10**8), machine, True).width * 5 * 10**8 <= 10**10

@@ -136,7 +136,8 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 LONG = """
     import sys, jax, numpy as np, optlab_jax as ol
     jax.config.update("jax_enable_x64", True)
-    ol.sweep(ol.problems.quadratic, lambda kappa: ol.sgd(1 / kappa), {"kappa": np.linspace(1000, 2000, 96), "dim": 64},
+    axes = {"kappa": np.linspace(1000, 2000, 96), "dim": 64}
+    ol.sweep(ol.problems.quadratic, lambda kappa: ol.sgd(1 / kappa), axes,
              seeds=128, steps=10**5, tol=1e-6, store=sys.argv[1], progress=False)
 """
 

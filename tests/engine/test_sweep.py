@@ -133,10 +133,30 @@ def test_no_layout_changes_a_result(shared, monkeypatch, x64):
     # Small tiles, several to a batch, short rounds, and narrowing at the first chance.
     hardware = layout.Hardware(1, 1e9, 1e9, 1e-6, 1e-6, 0)
     monkeypatch.setattr(
-        layout, "choose", lambda todo, cost, _: layout.Layout(shared, 5, cost, hardware, 64)
+        layout, "choose", lambda todo, cost, *_: layout.Layout(shared, 5, cost, hardware, 64)
     )
     monkeypatch.setattr(tiles, "_COMPILE_SECONDS", (0, 0))
     xr.testing.assert_allclose(run(), usual, rtol=1e-9)
+
+
+@pytest.mark.parametrize("way", ["usual", "seed by seed", "single steps"])
+def test_without_a_tolerance_a_run_stops_when_its_parameters_overflow(way, monkeypatch, x64):
+    if way == "seed by seed":
+        monkeypatch.setattr(
+            layout,
+            "choose",
+            lambda _, cost, machine, __: layout.Layout("seeds", 6, cost, machine, 3, 2),
+        )
+    monkeypatch.setattr(layout, "steps_singly", lambda *_: way == "single steps")
+    problem = ol.problems.quadratic(3.0, 2, noise=0.1)
+    result = sweep(
+        problem, ol.sgd, {"learning_rate": [0.1, 1e100]}, seeds=7, steps=20, record_every=3
+    )
+    assert (result.status[1] == "diverged").all() and (result.steps[1] == 4).all()
+    expected = by_hand(problem, ol.sgd(0.1), 6, 20)
+    assert_same(result.isel(learning_rate=0, seed=6), expected)
+    right = problem.loss(expected[3][18], jax.random.fold_in(jax.random.key(6), 19))
+    assert result.loss[0, 6, -1].item() == pytest.approx(right.item())
 
 
 def test_every_kind_of_axis_survives_netcdf(tmp_path):
@@ -238,9 +258,10 @@ def test_linear_algebra_in_every_tile_at_once_does_not_deadlock(stack):
         from optlab_jax.engine import xla
         assert xla.can_deadlock(jax.jit(jnp.linalg.eigvalsh).lower(np.ones((2, 3, 3))))
         def loss(w, key):
-            return jnp.linalg.eigvalsh(w @ w.mT).sum() + jnp.sum(abs(jnp.fft.fft2(w, norm="ortho")) ** 2)
+            spectrum = jnp.fft.fft2(w, norm="ortho")
+            return jnp.linalg.eigvalsh(w @ w.mT).sum() + jnp.sum(abs(spectrum) ** 2)
         problem = ol.Problem(lambda key: jax.random.normal(key, ({stack}40, 40)), loss)
-        result = ol.sweep(problem, ol.sgd(0.01), seeds=16, steps=30, record_every=30, progress=False)
+        result = ol.sweep(problem, ol.sgd(0.01), seeds=16, steps=30, record_every=30)
         np.testing.assert_allclose(result.final_loss / result.loss[:, 0], 0.96**60, rtol=1e-3)
         """
     )
@@ -273,9 +294,10 @@ def test_several_devices_give_the_same_result():
         import jax, optlab_jax as ol
         from optlab_jax.engine import local
         used, run_batch = set(), local.run_batch
-        local.run_batch = lambda programs, batch, device: used.add(device) or run_batch(programs, batch, device)
+        local.run_batch = lambda *args: used.add(args[-1]) or run_batch(*args)
         with jax.enable_x64(True):
-            result = ol.sweep(ol.problems.quadratic, ol.sgd(1e-3), {"kappa": [3.0, 10.0, 50.0], "dim": 300},
+            axes = {"kappa": [3.0, 10.0, 50.0], "dim": 300}
+            result = ol.sweep(ol.problems.quadratic, ol.sgd(1e-3), axes,
                               seeds=101, steps=9000, tol=1e-2, progress=False)
         assert len(used) == jax.device_count()
         print(result.steps.values.tolist())

@@ -5,9 +5,9 @@ import importlib
 
 import jax.numpy as jnp
 import pytest
+from optlab_jax.experiments import NAMES
 
 import optlab_jax as ol
-from optlab_jax.experiments import NAMES
 
 SGD, ADAM = ol.sgd, ol.adam
 
@@ -66,14 +66,44 @@ def test_every_claim_holds_and_fails_once_the_runs_have_failed(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "broken", "sizes", "failing"),
     [
-        ("condition_number", {"sgd": overshooting_sgd}, {}, ["gd:", "heavy_ball:", "nesterov:", "fixed_", "converge"]),
-        ("momentum_gain", {"sgd": forgetful_sgd}, {}, ["steady", "alternating", "valley", "3-cycle"]),
-        ("scale_invariance", {"adam": adam_without_scaling}, {"rates": 5, "seeds": 6}, ["times 1 to", "diagonal", "unscaled"]),
-        ("bias_correction", {"adam": always_corrected_adam}, {"seeds": 8, "rates": ()}, ["m and v", "closed form", "peaks", "too small", "correction saves", "warmup saves"]),
-        ("generalization", {"adam": adam_without_scaling}, {"seeds": 4, "rates": 3, "controls": ()}, ["test error of Adam", "differ from", "noise features", "effective step"]),
-        ("stability", {"sgd": timid_sgd, "adam": timid_adam}, {"grid": 10, "steps": 200, "seeds": 2}, ["map", "gd:", "heavy_ball:", "adam:"]),
+        (
+            "condition_number",
+            {"sgd": overshooting_sgd},
+            {},
+            ["gd:", "heavy_ball:", "nesterov:", "fixed_", "converge"],
+        ),
+        (
+            "momentum_gain",
+            {"sgd": forgetful_sgd},
+            {},
+            ["steady", "alternating", "valley", "3-cycle"],
+        ),
+        (
+            "scale_invariance",
+            {"adam": adam_without_scaling},
+            {"rates": 5, "seeds": 6},
+            ["times 1 to", "diagonal", "unscaled"],
+        ),
+        (
+            "bias_correction",
+            {"adam": always_corrected_adam},
+            {"seeds": 8, "rates": ()},
+            ["m and v", "closed form", "peaks", "too small", "correction saves", "warmup saves"],
+        ),
+        (
+            "generalization",
+            {"adam": adam_without_scaling},
+            {"seeds": 4, "rates": 3, "controls": ()},
+            ["test error of Adam", "differ from", "noise features", "effective step"],
+        ),
+        (
+            "stability",
+            {"sgd": timid_sgd, "adam": timid_adam},
+            {"grid": 10, "steps": 200, "seeds": 2},
+            ["map", "gd:", "heavy_ball:", "adam:"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_broken_optimizer_fails_the_claims_about_it(
     name, broken, sizes, failing, monkeypatch, tmp_path
 ):

@@ -120,7 +120,8 @@ def test_sharded_parameters_with_donated_buffers():
                 assert all(x.addressable_shards[0].data.shape == (2, 4) for x in moments)
                 new = jax.jit(step, donate_argnums=(0, 1))(jax.tree.map(jnp.copy, params), state)
                 assert all(x.is_deleted() for x in moments)
-                assert all(x.addressable_shards[0].data.shape == (2, 4) for x in jax.tree.leaves(new) if x.ndim)
+                shards = [x.addressable_shards[0].data for x in jax.tree.leaves(new) if x.ndim]
+                assert all(shard.shape == (2, 4) for shard in shards)
                 np.testing.assert_allclose(new[0]["w"], right["w"], rtol=1e-6)
         """,
         devices=4,

@@ -133,8 +133,8 @@ def test_the_half_size_state_follows_float32():
 
 
 def adam_in_numpy(gradients, b1, b2, eps, correction):
-    m = v = 0.0
-    for t, g in enumerate(np.asarray(gradients, np.float64), 1):
+    m, v, t = 0.0, 0.0, len(gradients)
+    for g in np.asarray(gradients, np.float64):
         m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
     m = m / (1 - b1**t) if correction in (True, "first") else m
     v = v / (1 - b2**t) if correction in (True, "second") else v

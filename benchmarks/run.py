@@ -1,0 +1,17 @@
+"""Print the tables of docs/performance.md. Run it on a quiet machine.
+
+python benchmarks/run.py [transforms] [sweeps] [interfaces] [scaling]
+"""
+
+import sys
+from pathlib import Path
+from subprocess import run
+
+PARTS = ("transforms", "sweeps", "interfaces", "scaling")
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"There is no benchmark {unknown.pop()!r}. The choices are: {', '.join(PARTS)}.")
+    for part in sys.argv[1:] or PARTS:
+        print(f"\n{part}\n", flush=True)
+        run([sys.executable, Path(__file__).with_name(f"{part}.py")], check=True)
