@@ -176,6 +176,62 @@ def attention():
 
 
 @workload
+def recurrent():
+    """A recurrent network: the loss has a loop of its own."""
+    x = normal(256, 24, 4)
+
+    def loss(params, key):
+        inward, around, outward = params
+        batch = jnp.asarray(x)[jax.random.randint(key, (16,), 0, len(x))]
+
+        def cell(h, inputs):
+            return jnp.tanh(inputs @ inward + h @ around), None
+
+        h = jax.lax.scan(cell, jnp.zeros((16, 24)), batch.swapaxes(0, 1))[0]
+        return jnp.mean((h @ outward - batch[:, -3]) ** 2)
+
+    def init(key):
+        return normals(key, (4, 24), (24, 24), (24, 4))
+
+    return call(init, loss, optax.adam, rates(1e-4, 3e-3, 10), seeds=16, steps=400)
+
+
+@workload
+def embeddings():
+    """Two tables, of which a step reads a few rows."""
+    pairs, ratings = rng.integers(0, 1000, (20_000, 2), np.int32), normal(20_000)
+
+    def loss(tables, key):
+        rows = jax.random.randint(key, (128,), 0, len(ratings))
+        users, items = jnp.asarray(pairs)[rows].T
+        guesses = jnp.sum(tables[0][users] * tables[1][items], axis=1)
+        return jnp.mean((guesses - jnp.asarray(ratings)[rows]) ** 2)
+
+    def init(key):
+        return normals(key, (1000, 16), (1000, 16))
+
+    return call(init, loss, optax.adagrad, rates(0.01, 1, 12), seeds=10, steps=1000)
+
+
+@workload
+def distances():
+    """Points from their distances, to a tolerance; some runs stick and some diverge."""
+    points = normal(12, 3)
+    target = np.sum((points[:, None] - points) ** 2, axis=-1)
+
+    def loss(w, key):
+        return jnp.mean((jnp.sum((w[:, None] - w) ** 2, axis=-1) - target) ** 2)
+
+    return call(
+        lambda key: jax.random.normal(key, (12, 3)),
+        loss,
+        lambda learning_rate, momentum: optax.sgd(learning_rate, momentum, nesterov=True),
+        rates(1e-4, 0.1, 16) | {"momentum": np.linspace(0, 0.95, 8)},
+        seeds=12, steps=10_000, tol=1e-6,
+    )  # fmt: skip
+
+
+@workload
 def first_try():
     """Almost nothing to compute: the time is that of compiling and importing."""
     x = normal(50, 3)

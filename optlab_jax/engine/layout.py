@@ -84,6 +84,12 @@ class Layout:
         """The estimated time of one step of all the runs."""
         return math.ceil(self.tiles / self.hardware.workers) * self.step_seconds(self.width)
 
+    def total_seconds(self, steps: int, measurings: int) -> float:
+        """The estimated time in which all the runs take `steps`, and are measured so often."""
+        runs = math.ceil(self.tiles / self.hardware.workers) * self.width
+        measuring = runs * self.cost.measuring_work * self.hardware.addition_seconds
+        return steps * self.seconds + measurings * measuring
+
 
 def _families(todo: np.ndarray, shared: Shared) -> np.ndarray:
     """The sizes of the sets of runs that may share a tile."""
@@ -125,8 +131,8 @@ def choose(todo: np.ndarray, cost: Cost, machine: Hardware, can_converge: bool) 
     if whole.shared == "seeds" and np.any(todo != todo[0]):
         return layout
     tiles = int(np.sum(-(-_families(todo, whole.shared) // whole.width)))
-    kept = dataclasses.replace(whole, tiles=tiles)
-    return kept if kept.seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
+    seconds = dataclasses.replace(whole, tiles=tiles).seconds
+    return whole if seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
 
 
 class Batch(NamedTuple):
@@ -141,7 +147,7 @@ def batches(group: int, todo: np.ndarray, layout: Layout, can_converge: bool) ->
     """Cut the runs into batches. If their lengths can differ, each has tiles to repack."""
     tiles = 1
     if can_converge:
-        for_balance = layout.tiles // (_BATCHES_A_WORKER * layout.hardware.workers)
+        for_balance = todo.sum() // (layout.width * _BATCHES_A_WORKER * layout.hardware.workers)
         for_memory = _MAX_BATCH_BYTES // (layout.width * layout.cost.state_bytes)
         tiles = max(1, min(for_balance, for_memory, _MAX_TILES_A_BATCH))
     size = tiles * layout.width

@@ -166,6 +166,14 @@ class Programs:
         ]
         return arguments[: {"start": 2, "finish": 3, "advance": 5}[name]]
 
+    def _seconds(self, name: str) -> float:
+        """For about how long a program will run, in the whole sweep."""
+        rules = self.request.rules
+        if name != "advance":
+            return self.layout.total_seconds(4, 1)
+        tests = rules.steps // rules.test_every if rules.can_converge else 0
+        return self.layout.total_seconds(rules.steps + 1, rules.records + tests)
+
     def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
         here = jax.sharding.SingleDeviceSharding(device)
 
@@ -191,5 +199,5 @@ class Programs:
                 lowered = lower(jax.vmap(traced.call, axes, axis_size=width))
             if xla.can_deadlock(lowered):
                 lowered = lower(_one_by_one(traced.call, axes, width))
-            steps = self.request.rules.steps + 1 if name == "advance" else 4
-            return functools.partial(xla.compiled(lowered, self.layout, steps, device), constants)
+            executable = xla.compiled(lowered, self.layout, self._seconds(name), device)
+            return functools.partial(executable, constants)

@@ -31,6 +31,7 @@ class Cost:
     seed_work: float  # what runs of one seed can share: drawing the minibatch
     point_work: float  # what runs of one point can share: reading what the factory computed
     data_work: float  # what all runs share: reading the data that the loss closes over
+    measuring_work: float  # the error and the metrics, once
     state_bytes: int
     peak_bytes: int
     longest_sum: int
@@ -106,6 +107,9 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         seed_work=seed_work,
         point_work=sum(_size(v.aval) for v in per_point),
         data_work=_BACKWARD * data_work,
+        measuring_work=sum(
+            repeats * _work(e) for top in others.jaxpr.eqns for e, repeats in _primitives(top)
+        ),
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
         longest_sum=max(map(_summed, every), default=0),

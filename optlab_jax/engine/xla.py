@@ -30,12 +30,12 @@ def can_deadlock(lowered: Any) -> bool:
     return bool(_BATCHED_LAPACK.search(lowered.as_text()))
 
 
-def _cpu_options(layout: Layout, steps: int, text: str) -> dict[str, Any]:
+def _cpu_options(layout: Layout, seconds: float, text: str) -> dict[str, Any]:
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     options["xla_cpu_prefer_vector_width"] = 512
-    if steps * layout.seconds < _BRIEF_SECONDS:
-        options["xla_cpu_use_fusion_emitters"] = False  # slower code, compiled four times as fast
+    if seconds < _BRIEF_SECONDS:  # slower code, compiled several times as fast
+        options |= {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
     skipped = []
     # Every core already has a tile; or a threaded FFT could deadlock as LAPACK does.
     if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
@@ -67,10 +67,10 @@ def _alone(executable: Any) -> Callable[..., Any]:
     return call
 
 
-def compiled(lowered: Any, layout: Layout, steps: int, device: Any) -> Callable[..., Any]:
-    """The executable for a tile that costs about `steps` steps. The same text is compiled once."""
+def compiled(lowered: Any, layout: Layout, seconds: float, device: Any) -> Callable[..., Any]:
+    """The executable for a tile that will run for `seconds`. The same text is compiled once."""
     text = lowered.as_text()
-    options = _cpu_options(layout, steps, text) if device.platform == "cpu" else {}
+    options = _cpu_options(layout, seconds, text) if device.platform == "cpu" else {}
     digest = hashlib.sha256((text + str(options)).encode()).digest()
     key = digest, lowered.in_tree, lowered.out_tree, device
     with _cache_lock:

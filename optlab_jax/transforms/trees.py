@@ -119,13 +119,16 @@ def with_zeros_for_none(rule: optax.GradientTransformation) -> optax.GradientTra
     """Hand `rule` whole trees: a mask function fails on one with holes."""
 
     def update_fn(updates: Tree, state: Any, params: Tree = None) -> Any:
+        whole = updates
         if params is not None:
-            updates = jax.tree.map(
+            whole = jax.tree.map(
                 lambda u, p: jnp.zeros_like(p) if u is None and p is not None else u,
                 *(updates, params),
                 is_leaf=_is_none,
             )
         with jax.numpy_dtype_promotion("standard"):  # integer leaves and schedules meet here
-            return rule.update(updates, state, params)
+            whole, state = rule.update(whole, state, params)
+        holed = jax.tree.map(lambda u, w: u if u is None else w, updates, whole, is_leaf=_is_none)
+        return holed, state
 
     return optax.GradientTransformation(rule.init, update_fn)

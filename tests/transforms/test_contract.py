@@ -12,7 +12,12 @@ from helpers import run_updates
 
 import optlab_jax as ol
 
-SCHEDULE = optax.piecewise_constant_schedule(0.125, {2: 0.5, 5: 0.25})  # exact in float32
+
+def schedule(count):
+    """Exact in float32, and sound under strict promotion, which Optax's are not."""
+    return jnp.where(count < 2, 2.0**-3, jnp.where(count < 5, 2.0**-4, 2.0**-6))
+
+
 CASES = {
     "trace": ("trace", {"decay": 0.8}),
     "trace-nesterov": ("trace", {"decay": 0.8, "nesterov": True}),
@@ -22,13 +27,13 @@ CASES = {
     "rms-corrected": ("scale_by_rms", {"eps_in_sqrt": False, "bias_correction": True, "eps": 0.01}),
     "scale_by_adam": ("scale_by_adam", {"b1": 0.8, "b2": 0.95, "eps_root": 0.01}),
     "gd": ("sgd", {"learning_rate": 0.1}),
-    "sgd": ("sgd", {"learning_rate": SCHEDULE, "momentum": 0.9, "nesterov": True}),
+    "sgd": ("sgd", {"learning_rate": schedule, "momentum": 0.9, "nesterov": True}),
     "rmsprop": ("rmsprop", {"learning_rate": 0.1, "momentum": 0.5}),
-    "centered": ("rmsprop", {"learning_rate": SCHEDULE, "centered": True, "eps_in_sqrt": False}),
+    "centered": ("rmsprop", {"learning_rate": schedule, "centered": True, "eps_in_sqrt": False}),
     "adam": ("adam", {"learning_rate": 0.1}),
     "nadam": ("adam", {"learning_rate": -0.1, "b1": 0.6, "nesterov": True}),
     "adam-memoryless": ("adam", {"learning_rate": 0.1, "b1": 0.0, "b2": 0.0}),
-    "adamw": ("adamw", {"learning_rate": SCHEDULE, "weight_decay": SCHEDULE}),
+    "adamw": ("adamw", {"learning_rate": schedule, "weight_decay": schedule}),
     "adamw-masked": (
         "adamw",
         {
