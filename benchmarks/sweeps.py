@@ -23,7 +23,7 @@ from workloads import WORKLOADS
 import optlab_jax as ol
 
 # How a hand-written loop covers the settings, and inside that the seeds.
-LOOPS = ("map,vmap", "vmap,vmap", "vmap,map", "map,map")
+LOOPS = ("map,map", "vmap,vmap", "map,vmap", "vmap,map")
 
 
 def train(problem, optimizer, steps, seed, tol=None, record_every=None):
@@ -108,9 +108,12 @@ def main(names=()):
             tried = measure(name, loop, best and best[0] + 3)
             if tried and (best is None or tried[0] < best[0]):
                 best = *tried, loop
-        seconds, values = measure(name, "sweep")
+        ours, values = measure(name, "sweep")
+        # Once more in turn, since a machine's speed drifts.
+        theirs = min(best[0], measure(name, best[2])[0])
+        ours = min(ours, measure(name, "sweep")[0])
         agree = np.isclose(values, best[1], rtol=0.01, equal_nan=True).mean()
-        times = f"{best[0]:.1f} s", f"{seconds:.1f} s", f"{best[0] / seconds:.1f}x"
+        times = f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}x"
         row(name, best[2], *times, f"{agree:.0%}")
 
 

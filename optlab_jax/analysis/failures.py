@@ -10,11 +10,11 @@ _NEAR_CHANCE = 0.05  # of the way from chance to a perfect score
 def failure(result: xr.Dataset, chance: Mapping[str, float]) -> xr.DataArray:
     """For each run of a sweep, how it failed, or "" if it did not.
 
-    diverged     the sweep's own verdict
-    chance       it ended no better than a model that ignores its input (`Problem.chance`)
-    spike        its loss fell, then lost half of that gain for good; or it ended at twice its
-                 start. Seeing this takes `record_every`.
-    unfinished   it did not reach the tolerance that was set
+    - "diverged": the sweep's own verdict
+    - "chance": it ended no better than a model that ignores its input (`Problem.chance`)
+    - "spike": its loss fell, then lost half of that gain for good; or it ended at twice its start.
+      Seeing this takes `record_every`.
+    - "unfinished": it did not reach the tolerance that was set
     """
     verdicts = {"diverged": result["status"] == "diverged"}
     never = xr.zeros_like(verdicts["diverged"])

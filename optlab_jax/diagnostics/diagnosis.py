@@ -16,15 +16,15 @@ from optlab_jax.diagnostics.layers import by_layer
 from optlab_jax.problems.base import Problem, Variables, trained, with_trained
 
 DENSE_LIMIT = 1500  # parameters
-SCALE_GAIN = 10  # diagonal scaling matters if it divides the condition number by this
-COUPLED = 30  # momentum matters if this much is left: it then saves a factor √30, about 5
+ILL_CONDITIONED = 30  # from here on, momentum saves a factor √30, about 5
+SCALE_GAIN = 3  # diagonal scaling matters if it divides such a condition number by this
 _MOMENTUM, _EPS = 0.9, 1e-8
 
 _ADVICE = {
     "scale": "coordinates differ in scale, which Adam removes, and little is left after that",
     "coupling": "coordinates are coupled, which momentum helps with and Adam's scaling does not",
     "both": "Adam's scaling helps, and momentum helps with the coupling that is left",
-    "neither": "the problem is well conditioned, so plain gradient descent should do",
+    "neither": "no ill conditioning shows at this point, so gradient descent may well keep up",
     "unknown": "the curvature is zero, or its estimates did not converge (raise `seconds`)",
 }
 
@@ -37,7 +37,8 @@ class Diagnosis:
         sharpness: the Hessian's largest eigenvalue.
         definite: whether all its eigenvalues are positive, or None if that is not known.
         condition_number: if definite, the largest over the smallest eigenvalue. If not, as in a
-            network, the largest over the median coordinate's curvature (the norm of its row).
+            network, the largest over the median coordinate's curvature: the norm of its row, once
+            the ten steepest directions are taken out.
         scaled_condition_number: the same, after scaling each coordinate to equal curvature.
         gradient_scale: the root mean square of the gradient in each layer.
         gradient_spread: the largest of those over the smallest that is not 0.
@@ -101,15 +102,11 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom is not None and min(top, bottom) > 0 else None
 
 
-def _median(norms: np.ndarray) -> float | None:
-    return float(np.median(norms[norms > 0])) if np.any(norms > 0) else None
-
-
 def _advice(plain: float | None, scaled: float | None, at_least: float | None) -> str:
     if plain is None or scaled is None:
         return "unknown"
-    scale = plain >= SCALE_GAIN * scaled
-    coupling = max(min(plain, scaled), at_least or 0) >= COUPLED
+    scale = plain >= max(ILL_CONDITIONED, SCALE_GAIN * scaled)
+    coupling = max(min(plain, scaled), at_least or 0) >= ILL_CONDITIONED
     return ("both" if coupling else "scale") if scale else ("coupling" if coupling else "neither")
 
 
@@ -131,8 +128,8 @@ def _conditioning(hessian: Any, size: int) -> tuple[float | None, bool | None, l
     if plain.definite and scaled.definite:
         return plain.largest, True, ends, _advice(ends[0], ends[1], None)
     typical = [
-        _ratio(plain.largest, _median(norms)),
-        _ratio(scaled.largest, _median(hessian.row_norms(scale, 16))),
+        _ratio(x.largest, hessian.typical(s, norms > 0) if norms.any() else None)
+        for x, s in ((plain, ones), (scaled, scale))
     ]
     if definite is False:
         return plain.largest, False, typical, _advice(typical[0], typical[1], None)

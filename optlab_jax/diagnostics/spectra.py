@@ -17,6 +17,7 @@ Product = Callable[[Any, jax.Array], jax.Array]  # of what it closes over, and a
 
 _FIRST_ITERATIONS = 40
 _MOST_ITERATIONS = 20_480
+_OUTLIERS = 10
 
 
 class Extremes(NamedTuple):
@@ -25,6 +26,22 @@ class Extremes(NamedTuple):
     largest: float | None  # None if it has not converged
     smallest: float  # an upper bound, unless `definite`
     definite: bool | None  # whether all are positive; None if that is not known
+
+
+def _typical(
+    basis: np.ndarray, products: np.ndarray, eps: float, row_norms: Callable[..., np.ndarray]
+) -> float:
+    """The median coordinate's curvature, without the steepest directions, which enter every row.
+
+    `basis` spans those, `products` is the matrix times it, and `row_norms(A, B)` gives the rows'
+    norms for the matrix less A·Bᵀ. If there are no other directions, the least steep one counts.
+    """
+    sizes, mixtures = scipy.linalg.svd(products, full_matrices=False)[1:]
+    sizes = sizes[sizes >= 32 * eps * sizes[0]]  # the others are rounding
+    if len(sizes) <= _OUTLIERS:
+        return float(sizes[-1])
+    steepest = mixtures[:_OUTLIERS].T
+    return float(np.median(row_norms(products @ steepest, basis @ steepest)))
 
 
 class Dense:
@@ -38,6 +55,15 @@ class Dense:
 
     def row_norms(self, scale: np.ndarray, probes: int) -> np.ndarray:
         return np.linalg.norm(scale[:, None] * self._matrix * scale, axis=1)
+
+    def typical(self, scale: np.ndarray, used: np.ndarray) -> float:
+        matrix = (scale[:, None] * self._matrix * scale)[np.ix_(used, used)]
+        return _typical(
+            np.eye(len(matrix)),
+            matrix,
+            self._eps,
+            lambda a, b: np.linalg.norm(matrix - a @ b.T, axis=1),
+        )
 
     def jacobi(self) -> np.ndarray | None:
         """diag(H)^(−½), if H is positive definite beyond doubt from rounding."""
@@ -61,29 +87,40 @@ class Dense:
 class MatrixFree:
     def __init__(self, product: Product, context: Any, like: jax.Array, seconds: float) -> None:
         self._context, self._like, self._seconds = context, like, seconds
+        self._rng, self._eps = np.random.default_rng(0), float(jnp.finfo(like.dtype).eps)
 
         def scaled(context: Any, scale: jax.Array) -> Callable[[jax.Array], jax.Array]:
             return lambda vector: scale * product(context, scale * vector)
 
-        def mean_square(context: Any, scale: jax.Array, seed: int, probes: int) -> jax.Array:
-            def add(i: jax.Array, total: jax.Array) -> jax.Array:
-                key = jax.random.fold_in(jax.random.key(seed), i)
-                signs = jax.random.rademacher(key, like.shape, like.dtype)
-                return total + scaled(context, scale)(signs) ** 2
-
-            return jax.lax.fori_loop(0, probes, add, jnp.zeros_like(scale)) / probes
-
-        self._mean_square, self._seeds = jax.jit(mean_square), iter(range(2**31))
+        self._product = jax.jit(lambda context, scale, vector: scaled(context, scale)(vector))
         self._lanczos = jax.jit(
             lambda context, scale, k: lanczos(scaled(context, scale), scale, k), static_argnums=2
         )
 
+    def _signs(self, columns: int) -> np.ndarray:
+        bits = self._rng.integers(0, 2, (columns, self._like.size), np.int8)
+        return (2 * bits - 1).T.astype(self._like.dtype)
+
+    def _times(self, scale: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        given = jnp.asarray(scale, self._like.dtype)
+        return np.stack([self._product(self._context, given, x) for x in columns.T]).T
+
     def row_norms(self, scale: np.ndarray, probes: int) -> np.ndarray:
         """Estimated from products with random signs, which is exact for a diagonal matrix."""
-        given = scale.astype(self._like.dtype)
-        return np.sqrt(
-            np.asarray(self._mean_square(self._context, given, next(self._seeds), probes), float)
-        )
+        return _root_mean_square(self._times(scale, self._signs(probes)))
+
+    def typical(self, scale: np.ndarray, used: np.ndarray) -> float:
+        """With the steepest directions from subspace iteration."""
+        products = self._times(scale, self._signs(_OUTLIERS + 4))
+        for _ in range(2):
+            basis = scipy.linalg.qr(products, mode="economic")[0]
+            products = self._times(scale, basis)
+
+        def row_norms(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            signs = self._signs(16)
+            return _root_mean_square(self._times(scale, signs) - a @ (b.T @ signs))[used]
+
+        return _typical(basis, products, self._eps, row_norms)
 
     def jacobi(self) -> None:
         """Products alone do not give the diagonal."""
@@ -95,12 +132,16 @@ class MatrixFree:
             began = time.monotonic()
             found = self._lanczos(self._context, scale.astype(self._like.dtype), iterations)
             diagonal, beside = (np.asarray(x, float) for x in found)
-            result = _judge(diagonal, beside, float(jnp.finfo(self._like.dtype).eps))
+            result = _judge(diagonal, beside, self._eps)
             settled = result.largest is not None and (not both or result.definite is not None)
             late = time.monotonic() + 2 * (time.monotonic() - began) > deadline
             if settled or late or iterations >= _MOST_ITERATIONS:
                 return result
             iterations *= 2
+
+
+def _root_mean_square(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float) / rows.shape[1])
 
 
 def _ends(diagonal: np.ndarray, beside: np.ndarray) -> list[float]:

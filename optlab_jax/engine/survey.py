@@ -19,6 +19,7 @@ _BACKWARD = 3  # a loss with its gradient costs about three losses
 _RANDOM = 40  # one random number costs about as much as this many additions
 _MULTIPLY_ADD = 0.15  # and one inside a matrix product this many
 _UNFUSED = 50
+_SHORT_SUM = 128  # up to here a sum is fastest fused with what it sums
 _NEEDS_A_NUMBER = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 
@@ -35,6 +36,7 @@ class Cost:
     state_bytes: int
     peak_bytes: int
     longest_sum: int
+    sums_are_long: bool  # whether most terms are in sums that are too long to fuse well
     convolves: bool
 
 
@@ -73,9 +75,10 @@ def _work(equation: Any) -> float:
     return size * (_RANDOM if name.startswith("random") or name == "sort" else 1)
 
 
-def _summed(equation: Any) -> int:
-    axes = equation.params["axes"] if equation.primitive.name == "reduce_sum" else ()
-    return math.prod(equation.invars[0].aval.shape[i] for i in axes)
+def _summed(equation: Any) -> tuple[int, int]:
+    """The length of each of a reduction's sums, and the number of terms in all of them."""
+    terms = equation.invars[0].aval
+    return math.prod(terms.shape[i] for i in equation.params["axes"]), _size(terms)
 
 
 def _cost(loss: Any, others: Any, state: Any) -> Cost:
@@ -100,6 +103,7 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
             seed_work += work
     every = [e for j in (loss, others) for top in j.jaxpr.eqns for e, _ in _primitives(top)]
     made = [v.aval for equation in every for v in equation.outvars]
+    sums = [_summed(e) for e in every if e.primitive.name == "reduce_sum"]
     leaves = jax.tree.leaves(state)
     return Cost(
         operations=_BACKWARD * operations + 2 * len(leaves) + 10,
@@ -112,7 +116,8 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         ),
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
-        longest_sum=max(map(_summed, every), default=0),
+        longest_sum=max((length for length, _ in sums), default=0),
+        sums_are_long=sum(n if length > _SHORT_SUM else -n for length, n in sums) > 0,
         convolves=any(e.primitive.name == "conv_general_dilated" for e in every),
     )
 

@@ -13,7 +13,6 @@ from optlab_jax.engine.layout import Layout
 
 _CACHE_SIZE = 96
 _BRIEF_SECONDS = 0.02
-_SHORT_SUM = 128  # up to here a sum is fastest fused with what it sums
 _SAFE_SUM = 2**15  # up to here a float32 sum needs no pairwise summation
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 
@@ -41,7 +40,7 @@ def _cpu_options(layout: Layout, seconds: float, text: str) -> dict[str, Any]:
     if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
         options["xla_cpu_multi_thread_eigen"] = False
         skipped.append("cpu-parallel-task-assigner")
-    if layout.cost.longest_sum <= _SHORT_SUM:
+    if not layout.cost.sums_are_long:  # XLA's library is ten times as slow on short ones
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if max(layout.cost.longest_sum, layout.cost.state_bytes / 4) <= _SAFE_SUM:
         skipped.append("tree_reduction_rewriter")

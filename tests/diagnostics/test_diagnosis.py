@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from jax.flatten_util import ravel_pytree
+from sklearn.datasets import load_diabetes
 
 import optlab_jax as ol
 from optlab_jax.diagnostics import diagnosis
@@ -53,7 +54,9 @@ def test_a_network_is_indefinite_and_has_its_own_definition(method):
     hessian = jax.jit(jax.hessian(lambda w: problem.loss(unravel(w), KEY)))(flat)
     found, top = ol.diagnose(problem, variables), np.linalg.eigvalsh(hessian)[-1]
     assert found.definite is False and found.sharpness == pytest.approx(top, rel=0.01)
-    right = top / np.median(np.linalg.norm(hessian, axis=1))
+    values, vectors = np.linalg.eigh(np.asarray(hessian, float))
+    bulk = vectors * np.where(abs(values) < np.sort(abs(values))[-10], values, 0) @ vectors.T
+    right = top / np.median(np.linalg.norm(bulk, axis=1))
     assert found.condition_number == pytest.approx(right, rel=0.01 if method == "dense" else 0.15)
     assert list(found.gradient_scale) == ["layers_0", "layers_2"]
     assert ol.sharpness(problem.error, variables["params"]) == pytest.approx(top, rel=1e-3)
@@ -108,7 +111,24 @@ def test_advice_on_real_data_follows_its_scaling():
         ol.from_flax(ol.networks.MLP([16, 3]), ol.problems.wine(standardised=s).train)
         for s in (False, True)
     )
-    assert [ol.diagnose(problem).advice for problem in problems] == ["scale", "neither"]
+    assert [ol.diagnose(problem).advice for problem in problems] == ["both", "neither"]
+
+
+def test_uncentred_inputs_are_seen_as_coupling(method):
+    inputs, targets = load_diabetes(return_X_y=True)
+    inputs, targets = inputs / inputs.std(0), (targets - targets.mean()) / targets.std()
+    centred, shifted = (
+        ol.from_flax(ol.networks.MLP([16, 1]), (inputs + shift, targets), loss="squared_error")
+        for shift in (0, 5)
+    )
+    assert ol.diagnose(centred).advice == "neither"
+    assert ol.diagnose(shifted).advice in ("coupling", "both")
+
+
+def test_a_few_equal_curvatures_among_flat_directions_are_no_coupling(method):
+    rows = np.linalg.qr(np.random.default_rng(0).standard_normal((200, 4)))[0].T
+    problem = ol.Problem(lambda key: jnp.ones(200), lambda w, key: jnp.sum((rows @ w) ** 2))
+    assert ol.diagnose(problem).advice == "neither"
 
 
 def test_flat_and_broken_points():
