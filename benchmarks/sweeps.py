@@ -23,7 +23,7 @@ from workloads import WORKLOADS
 import optlab_jax as ol
 
 # How a hand-written loop covers the settings, and inside that the seeds.
-LOOPS = ("map,map", "vmap,vmap", "map,vmap", "vmap,map")
+LOOPS = ("vmap,vmap", "map,map", "map,vmap", "vmap,map")
 
 
 def train(problem, optimizer, steps, seed, tol=None, record_every=None):
@@ -100,14 +100,20 @@ def measure(name, contender, patience=None):
             return float(saved["seconds"]), saved["values"].ravel()
 
 
+def fastest_loop(name, patience=36):
+    """Its seconds, results and name. A loop is given up once it can no longer win."""
+    best = None
+    for loop in LOOPS:
+        tried = measure(name, loop, best[0] + 2 if best else patience)
+        if tried and (best is None or tried[0] < best[0]):
+            best = *tried, loop
+    return best or fastest_loop(name, 3 * patience)
+
+
 def main(names=()):
     headings("workload", "best loop", "its time", "`sweep`", "ratio", "runs that agree")
     for name in names or WORKLOADS:
-        best = None
-        for loop in LOOPS:
-            tried = measure(name, loop, best and best[0] + 3)
-            if tried and (best is None or tried[0] < best[0]):
-                best = *tried, loop
+        best = fastest_loop(name)
         ours, values = measure(name, "sweep")
         # Once more in turn, since a machine's speed drifts.
         theirs = min(best[0], measure(name, best[2])[0])

@@ -189,6 +189,8 @@ def figure(result: xr.Dataset) -> Any:
             ol.plots.estimates(ax, failed["learning_rate"], shares, **ol.plots.style(optimizer))
         ax.set_ylim(-0.03, 1.03)
         ol.plots.label(ax, TITLES[name], "learning rate η", "share of seeds that collapse", "x")
+        rates = failed["learning_rate"].values[::2]
+        ax.set_xticks(rates, [f"{rate:.2g}" for rate in rates])
     for ax in axes[3 + len(networks) :]:
         ax.remove()
     return fig

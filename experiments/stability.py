@@ -17,7 +17,7 @@ stays below 2(1 + β). A network does not keep a safe distance from that edge. I
 its sharpness rises until it meets the edge, and stays there while the loss goes on falling. The
 same holds for Adam, with the sharpness of the Hessian after Adam's own scaling.
 
-Heavy ball is the least sure to arrive: about a third of its seeds are still 10 to 25% below the
+Heavy ball is the least sure to arrive: about a quarter of its seeds are still over 10% below the
 edge after 2,000 steps.
 """
 RULES = """

@@ -19,11 +19,8 @@ MODULES = [
     importlib.import_module(m.name) for m in pkgutil.walk_packages(ol.__path__, "optlab_jax.")
 ]
 DOCTESTS = [test for m in MODULES for test in doctest.DocTestFinder().find(m) if test.examples]
-PAGES = [
-    p
-    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python\n" in p.read_text("utf-8")
-]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if "```python\n" in page.read_text("utf-8")]
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
@@ -44,6 +41,26 @@ def test_page(page, tmp_path, monkeypatch):
     runpy.run_path(str(script))
 
 
-def test_the_api_reference_is_current():
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
+def test_example_learns(path):
+    example = runpy.run_path(str(path))
+    last = dict([example["optimizers"].popitem()])
+    result = ol.compare(example["problem"], last, seeds=2, tuning_seeds=1, steps=100)
+    assert not result.failed.any()
+    assert (result.test_loss < 0.8 * result.test_loss_history.isel(step=0)).all()
+
+
+def test_the_api_reference_is_current_and_names_everything():
     built = runpy.run_path(str(ROOT / "docs/build_api.py"))["reference"]()
     assert built == (ROOT / "docs/api.md").read_text("utf-8"), "run: python docs/build_api.py"
+    assert [name for name in ol.__all__ if f"# ol.{name}\n" not in built] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

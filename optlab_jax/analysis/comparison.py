@@ -177,7 +177,9 @@ def compare(
         test_every = max(1, steps // _TESTS_A_RUN) if test_every is None else test_every
     record_every = max(1, steps // _RECORDS) if record_every is None else record_every
     rules = requests.Rules(steps, None, train_loss, 1, test_every or 1, record_every)
-    needed = {metric, "train_loss", "validation_loss", *problem.chance}
+    # Tuning sees no test data, and records no curves, which can cost as much as the training.
+    brief = dataclasses.replace(rules, record_every=None)
+    needed = {metric, "validation_loss", *problem.chance}
     blind = dataclasses.replace(
         problem, metrics={k: v for k, v in (problem.metrics or {}).items() if k in needed}
     )
@@ -186,7 +188,7 @@ def compare(
         for name, entry in optimizers.items()
     }
     asked = {
-        name: requests.parse(blind, optimizer, axes, tuning, rules)
+        name: requests.parse(blind, optimizer, axes, tuning, brief)
         for name, (optimizer, axes) in entries.items()
     }
     for request in asked.values():  # refuse a bad last optimizer before the first is run
@@ -198,7 +200,7 @@ def compare(
         digest = hashlib.sha256(json.dumps([name, *key]).encode()).hexdigest()[:16]
         runs = sweep(
             *(task, entries[name][0], axes),
-            **dataclasses.asdict(rules),
+            **dataclasses.asdict(brief if stage == "tuning" else rules),
             seeds=seeds,
             store=folder and folder / f"{stage}-{digest}",
             client=client,

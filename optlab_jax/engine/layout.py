@@ -84,6 +84,11 @@ class Layout:
         """The estimated time of one step of all the runs."""
         return math.ceil(self.tiles / self.hardware.workers) * self.step_seconds(self.width)
 
+    @property
+    def compile_seconds(self) -> float:
+        """The estimated time to compile one program."""
+        return 0.1 + 5e-4 * self.cost.operations
+
     def total_seconds(self, steps: int, measurings: int) -> float:
         """The estimated time in which all the runs take `steps`, and are measured so often."""
         runs = math.ceil(self.tiles / self.hardware.workers) * self.width

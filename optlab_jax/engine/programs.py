@@ -175,7 +175,7 @@ class Programs:
         return self.layout.total_seconds(rules.steps + 1, rules.records + tests)
 
     def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
-        here = jax.sharding.SingleDeviceSharding(device)
+        here = jax.sharding.make_single_device_sharding(device)
 
         def tiled(axis: int | None, tree: Any) -> Any:
             lanes = () if axis is None else (width,)

@@ -19,7 +19,6 @@ from optlab_jax.engine.run import RECORDS_A_CALL, RUNNING, State
 
 _CALL_SECONDS = 0.2  # the longest that Ctrl-C waits for
 _ROUND_CALLS = 10  # a round has at least this many steps, and outlasts this many trips to the host
-_COMPILE_SECONDS = 0.1, 5e-4  # a program, and each of its operations
 
 
 class Report(NamedTuple):
@@ -129,8 +128,7 @@ def run_batch(programs: Programs, batch: Batch, device: Any) -> Iterator[Report]
         trips = _ROUND_CALLS * layout.hardware.call_seconds
         shortest = max(_ROUND_CALLS, int(trips / layout.step_seconds(width)))
     # Narrower tiles need another program: compile it once padding has cost this batch its share.
-    compile_seconds = _COMPILE_SECONDS[0] + _COMPILE_SECONDS[1] * layout.cost.operations
-    patience = compile_seconds * min(1.0, 8 * len(batch.seeds) / (layout.tiles * width))
+    patience = layout.compile_seconds * min(1.0, 8 * len(batch.seeds) / (layout.tiles * width))
     tiles, t, wasted = worker.start(), 0, 0.0
     while tiles:
         end = min(last, t + max(shortest, t // 8))

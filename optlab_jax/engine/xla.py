@@ -12,7 +12,7 @@ import jax
 from optlab_jax.engine.layout import Layout
 
 _CACHE_SIZE = 96
-_BRIEF_SECONDS = 0.02
+_BRIEF = 0.1  # of its time to compile: a program that runs for less is not worth optimising
 _SAFE_SUM = 2**15  # up to here a float32 sum needs no pairwise summation
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 
@@ -33,7 +33,7 @@ def _cpu_options(layout: Layout, seconds: float, text: str) -> dict[str, Any]:
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     options["xla_cpu_prefer_vector_width"] = 512
-    if seconds < _BRIEF_SECONDS:  # slower code, compiled several times as fast
+    if seconds < _BRIEF * layout.compile_seconds:  # slower code, compiled several times as fast
         options |= {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
     skipped = []
     # Every core already has a tile; or a threaded FFT could deadlock as LAPACK does.

@@ -45,8 +45,8 @@ def accumulator(params: Tree, dtype: Any = None, fill: Any = 0.0) -> Tree:
             return jnp.zeros_like(param)
         if jnp.iscomplexobj(param) and dtype is not None and dtype.kind != "c":
             raise TypeError(
-                f"The parameter {jax.tree_util.keystr(path)} is complex, and an accumulator of"
-                f" dtype {dtype} would drop its imaginary part. Leave the dtype as None."
+                f"An accumulator of dtype {dtype} would drop the imaginary part of the complex"
+                f" parameter{jax.tree_util.keystr(path)}. Leave the dtype as None."
             )
         own = precision.wide(jnp.result_type(param)) if dtype is None else dtype
         return jnp.full_like(param, fill, own)

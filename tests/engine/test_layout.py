@@ -11,7 +11,8 @@ CPU = layout.hardware([types.SimpleNamespace(platform="cpu")])
 
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
-    return Cost(100, state_bytes, seed_work, point_work, 0, state_bytes, 5 * state_bytes, 10, False)
+    work = state_bytes, seed_work, point_work, 0, 0
+    return Cost(100, *work, state_bytes, 5 * state_bytes, 10, False, False)
 
 
 @given(

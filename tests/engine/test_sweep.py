@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optlab_jax as ol
-from optlab_jax.engine import layout, tiles, xla
+from optlab_jax.engine import layout, xla
 
 
 def by_hand(problem, optimizer, seed, steps, tol=None, hold=1, test_every=1):
@@ -135,7 +135,8 @@ def test_no_layout_changes_a_result(shared, monkeypatch, x64):
     monkeypatch.setattr(
         layout, "choose", lambda todo, cost, *_: layout.Layout(shared, 5, cost, hardware, 64)
     )
-    monkeypatch.setattr(tiles, "_COMPILE_SECONDS", (0, 0))
+    monkeypatch.setattr(layout.Layout, "compile_seconds", 0)
+    monkeypatch.setattr(layout, "_BATCHES_A_WORKER", 1)
     xr.testing.assert_allclose(run(), usual, rtol=1e-9)
 
 
