@@ -57,11 +57,18 @@ def notes(result: xr.Dataset) -> list[str]:
     ]
     if result["failed"].any():
         said.append("Where runs failed, they rank last and the figures are medians, not means.")
+    lost = result["optimizer"][result["trial_failed"].min("trial") == 1].values
     for name, axes in zip(result["optimizer"].values, result["at_edge"].values, strict=True):
-        if axes:
+        if name in lost:
+            said.append(
+                f"Every setting of {name} failed in tuning: try other rates, or more steps."
+            )
+        elif axes:
             said.append(f"The best {axes} of {name} lies at the edge of its grid: widen the grid.")
     for a, b in itertools.combinations(result["optimizer"].values, 2):
         pair = result.sel(optimizer=a, versus=b)
+        if a in lost or b in lost:  # that says more about its grid than about the optimizer
+            continue
         if not pair["told_apart"]:
             said.append(f"These {seeds} seeds cannot tell {a} and {b} apart.")
         else:

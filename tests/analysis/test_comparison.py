@@ -84,6 +84,13 @@ def test_a_setting_that_sometimes_fails_loses_to_one_that_never_does():
     assert compare(risky, {"gd": OPTIMIZERS["wide"]}, tuning_seeds=16).learning_rate == 0.1
 
 
+def test_a_grid_that_only_fails_is_named_and_decides_nothing(capsys):
+    grids = {"fine": OPTIMIZERS["wide"], "wild": (ol.sgd, {"learning_rate": [50.0, 500.0, 5e3]})}
+    compare(toy(), grids, show=True)
+    said = capsys.readouterr().out
+    assert "Every setting of wild failed" in said and "is better" not in said
+
+
 def test_resumes_from_a_store_and_survives_netcdf(tmp_path, monkeypatch):
     first = compare(toy(), OPTIMIZERS, store=tmp_path / "store")
     monkeypatch.setattr(local.Local, "run", lambda *_: pytest.fail("ran again"))
