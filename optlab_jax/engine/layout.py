@@ -87,7 +87,7 @@ class Layout:
     @property
     def compile_seconds(self) -> float:
         """The estimated time to compile one program."""
-        return 0.1 + 5e-4 * self.cost.operations
+        return 0.1 + 5e-4 * self.cost.code
 
     def total_seconds(self, steps: int, measurings: int) -> float:
         """The estimated time in which all the runs take `steps`, and are measured so often."""

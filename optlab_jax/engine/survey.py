@@ -27,7 +27,8 @@ _NEEDS_A_NUMBER = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayCon
 class Cost:
     """A rough price of one run's step. Work is counted in additions."""
 
-    operations: int
+    operations: int  # that a step runs
+    code: int  # and that are compiled, where a loop counts once
     own_work: float
     seed_work: float  # what runs of one seed can share: drawing the minibatch
     point_work: float  # what runs of one point can share: reading what the factory computed
@@ -87,11 +88,12 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
     per_point = [v for v, traced in zip(loss.jaxpr.constvars, from_point, strict=True) if traced]
     key, *params = loss.jaxpr.invars
     own, seeded = {id(v) for v in (*params, *per_point)}, {id(key)}
-    operations, own_work, seed_work, data_work = 0, 0.0, 0.0, 0
+    operations, code, own_work, seed_work, data_work = 0, 0, 0.0, 0.0, 0
     for equation in loss.jaxpr.eqns:
         primitives, inputs = list(_primitives(equation)), set(map(id, equation.invars))
         work = sum(repeats * _work(each) for each, repeats in primitives)
         operations += sum(repeats * _operations(each) for each, repeats in primitives)
+        code += sum(_operations(each) for each, _ in primitives)
         if inputs & own:
             own.update(map(id, equation.outvars))
             own_work += work
@@ -107,6 +109,7 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
     leaves = jax.tree.leaves(state)
     return Cost(
         operations=_BACKWARD * operations + 2 * len(leaves) + 10,
+        code=_BACKWARD * code + 2 * len(leaves) + 10,
         own_work=_BACKWARD * own_work + 3 * sum(map(_size, leaves)) + 20,
         seed_work=seed_work,
         point_work=sum(_size(v.aval) for v in per_point),

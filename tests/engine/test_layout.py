@@ -1,18 +1,21 @@
 import types
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optlab_jax.engine import layout
-from optlab_jax.engine.survey import Cost
+import optlab_jax as ol
+from optlab_jax.engine import layout, request
+from optlab_jax.engine.survey import Cost, survey
 
 CPU = layout.hardware([types.SimpleNamespace(platform="cpu")])
 
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
     work = state_bytes, seed_work, point_work, 0, 0
-    return Cost(100, *work, state_bytes, 5 * state_bytes, 10, False, False)
+    return Cost(100, 100, *work, state_bytes, 5 * state_bytes, 10, False, False)
 
 
 @given(
@@ -49,3 +52,16 @@ def test_an_accelerator_gets_tiles_as_large_as_its_memory_allows():
     todo, machine = np.ones((100, 100), bool), layout.hardware([gpu, gpu])
     assert layout.choose(todo, cost(1000), machine, True).tiles == 2
     assert layout.choose(todo, cost(10**8), machine, True).width * 5 * 10**8 <= 10**10
+
+
+def test_a_loop_in_the_loss_costs_time_to_run_but_not_to_compile():
+    def priced(length):
+        def loss(w, key):
+            return jax.lax.scan(lambda h, _: (h @ w, None), w, length=length)[0].sum()
+
+        problem = ol.Problem(lambda key: jnp.eye(3), loss)
+        asked = request.parse(problem, ol.sgd(0.1), None, 1, request.Rules(1))
+        return survey(asked, asked.grid.groups()[0])
+
+    short, long = priced(2), priced(200)
+    assert long.code == short.code and long.operations > 50 * short.operations
