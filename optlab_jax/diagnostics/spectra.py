@@ -44,6 +44,11 @@ def _typical(
     return float(np.median(row_norms(products @ steepest, basis @ steepest)))
 
 
+def _scaled(matrix: np.ndarray, scale: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """S·H·S over the coordinates that are `used`."""
+    return (scale[:, None] * matrix * scale)[np.ix_(used, used)]
+
+
 class Dense:
     def __init__(self, product: Product, context: Any, like: jax.Array) -> None:
         def columns(context: Any) -> jax.Array:
@@ -57,7 +62,7 @@ class Dense:
         return np.linalg.norm(scale[:, None] * self._matrix * scale, axis=1)
 
     def typical(self, scale: np.ndarray, used: np.ndarray) -> float:
-        matrix = (scale[:, None] * self._matrix * scale)[np.ix_(used, used)]
+        matrix = _scaled(self._matrix, scale, used)
         return _typical(
             np.eye(len(matrix)),
             matrix,
@@ -71,14 +76,14 @@ class Dense:
         if not used.any() or np.any(diagonal[used] <= 0):
             return None
         scale = np.where(used, diagonal, np.inf) ** -0.5
-        raw = (scale[:, None] * self._raw * scale)[np.ix_(used, used)]
+        raw = _scaled(self._raw, scale, used)
         values = np.linalg.eigvalsh((raw + raw.T) / 2)
         noise = max(4 * self._eps * values[-1], 5 * np.linalg.norm(raw - raw.T, axis=1).max())
         return scale if values[0] > noise else None
 
     def extremes(self, scale: np.ndarray, both: bool) -> Extremes:
         used = self._matrix.any(axis=1) & (scale > 0)
-        values = np.linalg.eigvalsh((scale[:, None] * self._matrix * scale)[np.ix_(used, used)])
+        values = np.linalg.eigvalsh(_scaled(self._matrix, scale, used))
         if not values.size:
             return Extremes(0.0, 0.0, False)
         return Extremes(float(values[-1]), float(values[0]), both and self.jacobi() is not None)

@@ -15,7 +15,8 @@ import numpy as np
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.programs import trace
 from optlab_jax.engine.request import Request
-from optlab_jax.engine.run import Run, is_key
+from optlab_jax.engine.run import Run
+from optlab_jax.problems.base import is_key
 
 
 def _digests(function: Any, *args: Any) -> tuple[str, str]:

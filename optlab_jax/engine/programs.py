@@ -19,7 +19,8 @@ from optlab_jax.engine import xla
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.layout import Layout
 from optlab_jax.engine.request import Request
-from optlab_jax.engine.run import Run, State, is_key
+from optlab_jax.engine.run import Run, State
+from optlab_jax.problems.base import is_key
 
 
 class Traced(NamedTuple):

@@ -14,7 +14,7 @@ import optax
 from jax import lax
 
 from optlab_jax.engine.request import Rules
-from optlab_jax.problems.base import Params, Problem, trained, with_trained
+from optlab_jax.problems.base import Params, Problem, is_key, trained, with_trained
 
 RUNNING = -1
 CONVERGED, DIVERGED, MAX_STEPS = range(3)
@@ -56,10 +56,6 @@ def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
 
 def _cast_like(tree: Any, like: Any) -> Any:
     return jax.tree.map(lambda x, y: x if is_key(y) else jnp.asarray(x, y.dtype), tree, like)
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,5 +117,9 @@ def with_trained(params: Params, weights: Params) -> Params:
     return params._replace(params=weights) if isinstance(params, Variables) else weights
 
 
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _wants_state(metric: Callable[..., Any]) -> bool:
     return "opt_state" in inspect.signature(metric).parameters

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
-from optlab_jax.problems.base import Variables
+from optlab_jax.problems.base import Variables, is_key
 
 # The names under which models take their mode, and what each is in training.
 _IN_TRAINING = {
@@ -85,7 +85,7 @@ class _NNX:
         shapes, tree = jax.tree.flatten(self._random)
         streams = [
             jax.random.split(jax.random.fold_in(key, i), x.shape)
-            if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+            if is_key(x)
             else jnp.zeros(x.shape, x.dtype)
             for i, x in enumerate(shapes)
         ]
