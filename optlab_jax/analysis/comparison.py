@@ -17,9 +17,8 @@ from optlab_jax.analysis import stats
 from optlab_jax.analysis.failures import failure
 from optlab_jax.analysis.summary import summary
 from optlab_jax.engine import request as requests
-from optlab_jax.engine.api import sweep
-from optlab_jax.engine.grid import parse_seeds
-from optlab_jax.engine.survey import survey
+from optlab_jax.engine.grid import Group, parse_seeds
+from optlab_jax.engine.job import Job, Studied, executor_for, study
 from optlab_jax.problems.base import Problem
 
 _FIRST_TUNING_SEED = 1_000_000
@@ -30,6 +29,7 @@ _TESTS_A_RUN = 200
 
 class _Tuned(NamedTuple):
     axes: dict[str, Any]  # the user's, narrowed to the best setting
+    group: int  # the best setting's, in the user's grid
     setting: dict[str, Any]
     at_edge: list[str]
     trials: xr.Dataset
@@ -67,6 +67,18 @@ def _tuning_seeds(given: Any, reported: np.ndarray) -> np.ndarray:
     return seeds
 
 
+def _for_tuning(request: requests.Request, needed: set[str], seeds: np.ndarray) -> requests.Request:
+    """Tuning keeps no test metric, and records no curves: they can cost as much as training."""
+    problem = request.problem.given
+    metrics = {name: f for name, f in (problem.metrics or {}).items() if name in needed}
+    return dataclasses.replace(
+        request,
+        problem=requests.Source("problem", dataclasses.replace(problem, metrics=metrics)),
+        grid=dataclasses.replace(request.grid, seeds=seeds),
+        rules=request.rules.unrecorded,
+    )
+
+
 def _tune(runs: xr.Dataset, request: requests.Request, metric: str, higher: bool) -> _Tuned:
     """The best setting has the fewest failed runs, then the best mean of `metric`."""
     axes = request.grid.axes
@@ -85,7 +97,9 @@ def _tune(runs: xr.Dataset, request: requests.Request, metric: str, higher: bool
         if labels.dtype.kind in "fi" and len(labels) > 1
         if settings[best][name] in (labels.min(), labels.max())
     ]
-    chosen = {name: [axes[name].values[i]] for name, i in zip(axes, trials[best], strict=True)}
+    at = dict(zip(axes, trials[best], strict=True))
+    chosen = {name: [axes[name].values[i]] for name, i in at.items()}
+    group = request.grid.groups().index(Group(None, {n: at[n] for n in request.grid.sizes(False)}))
     table = xr.Dataset(
         {
             "trial_setting": ("trial", [json.dumps(setting) for setting in settings]),
@@ -94,7 +108,7 @@ def _tune(runs: xr.Dataset, request: requests.Request, metric: str, higher: bool
         },
         {"trial": np.arange(len(trials))},
     )
-    return _Tuned(request.fixed | chosen, settings[best], at_edge, table)
+    return _Tuned(request.fixed | chosen, group, settings[best], at_edge, table)
 
 
 def _folder(store: Any) -> Path | None:
@@ -177,50 +191,46 @@ def compare(
         test_every = max(1, steps // _TESTS_A_RUN) if test_every is None else test_every
     record_every = max(1, steps // _RECORDS) if record_every is None else record_every
     rules = requests.Rules(steps, None, train_loss, 1, test_every or 1, record_every)
-    # Tuning sees no test data, and records no curves, which can cost as much as the training.
-    brief = dataclasses.replace(rules, record_every=None)
     needed = {metric, "validation_loss", *problem.chance}
-    blind = dataclasses.replace(
-        problem, metrics={k: v for k, v in (problem.metrics or {}).items() if k in needed}
-    )
     entries = {
         str(name): (entry, None) if hasattr(entry, "update") or callable(entry) else tuple(entry)
         for name, entry in optimizers.items()
     }
     asked = {
-        name: requests.parse(blind, optimizer, axes, tuning, brief)
+        name: requests.parse(problem, optimizer, axes, reported, rules)
         for name, (optimizer, axes) in entries.items()
     }
-    for request in asked.values():  # refuse a bad last optimizer before the first is run
-        for group in request.grid.groups():
-            survey(request, group)
+    studies = {name: study(request) for name, request in asked.items()}
     folder = _folder(store)
 
-    def run(stage: str, name: str, task: Problem, axes: Any, seeds: np.ndarray, *key: Any) -> Any:
+    def begin(stage: str, request: requests.Request, studied: Studied, name: str, *key: Any) -> Job:
         digest = hashlib.sha256(json.dumps([name, *key]).encode()).hexdigest()[:16]
-        runs = sweep(
-            *(task, entries[name][0], axes),
-            **dataclasses.asdict(brief if stage == "tuning" else rules),
-            seeds=seeds,
-            store=folder and folder / f"{stage}-{digest}",
-            client=client,
-            progress=progress and f"{name}, {stage}",
-        )
+        stages = [(asked[name].grid.shape[1], len(tuning)), (1, len(reported))]
+        kept = needed if stage == "tuning" else None
+        place = folder and folder / f"{stage}-{digest}"
+        return Job(request, studied, executor, place, stages, kept)
+
+    def run(job: Job, title: str) -> xr.Dataset:
+        runs = job.run(progress and title)
         how = failure(runs, problem.chance)
         return runs.assign(failure=how, failed=how != "")
 
     finals, trials = [], []
-    for name, request in asked.items():
-        grid = request.fixed | {axis: values for axis, (values, _) in request.grid.axes.items()}
-        best = _tune(run("tuning", name, blind, grid, tuning), request, metric, higher)
-        final = run("tuned", name, problem, best.axes, reported, best.setting)
-        numbers = {k: float(v) for k, v in best.setting.items() if isinstance(v, float)}
-        finals.append(
-            final.squeeze(list(best.setting), drop=True).assign(
-                **numbers, setting=json.dumps(best.setting), at_edge=", ".join(best.at_edge)
-            )
-        )
-        trials.append(best.trials)
+    with executor_for(client) as executor:
+        # Both stages run one optimizer's programs, and the next one's compile meanwhile.
+        tunings = {
+            name: begin("tuning", _for_tuning(request, needed, tuning), studies[name], name)
+            for name, request in asked.items()
+        }
+        for name, request in asked.items():
+            best = _tune(run(tunings[name], f"{name}, tuning"), request, metric, higher)
+            tuned = requests.parse(problem, entries[name][0], best.axes, reported, rules)
+            job = begin("tuned", tuned, [studies[name][best.group]], name, best.setting)
+            final = run(job, f"{name}, tuned").squeeze(list(best.setting), drop=True)
+            numbers = {k: float(v) for k, v in best.setting.items() if isinstance(v, float)}
+            described = {"setting": json.dumps(best.setting), "at_edge": ", ".join(best.at_edge)}
+            finals.append(final.assign(numbers | described))
+            trials.append(best.trials)
 
     names = xr.DataArray(list(entries), dims="optimizer")
     result = xr.concat(finals, names, data_vars="all", combine_attrs="drop")

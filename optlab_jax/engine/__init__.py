@@ -1,13 +1,15 @@
 """The sweep engine, in the order that a call goes through it.
 
-api        `sweep`: puts the rest together
+api        `sweep`
+job        puts the rest together
 grid       the axes and seeds, and the runs that they make
 request    the user's factories and stopping rules
 survey     one trace of a run: is it sound, and what does it cost?
 run        what is computed: one run's start, steps and end
+tracing    `run`, as functions of a point and a seed; `convolutions` rewrites small ones
 layout     how many runs make a tile, and what they share
-programs   `run`, compiled for a tile
-xla        the compiler's options, and the cache of executables
+programs   those functions, compiled for a tile
+xla        the compiler's options, and the cache of executables; `sums` chooses two options
 tiles      one batch of tiles from start to end
 local      batches on this machine's threads and devices
 cluster    batches on Dask workers

@@ -9,10 +9,11 @@ from typing import Any
 
 from optlab_jax.engine import local
 from optlab_jax.engine import request as requests
-from optlab_jax.engine.layout import Batch, Hardware, Layout, steps_singly
-from optlab_jax.engine.programs import Compiler, Programs, Traced, trace_run
+from optlab_jax.engine.layout import Batch, Hardware, Layout, hardware
+from optlab_jax.engine.programs import Compiler, Programs
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.tiles import Report, run_batch
+from optlab_jax.engine.tracing import TracedRun
 
 try:
     import cloudpickle
@@ -43,10 +44,8 @@ class _Parcel:
             # Opened only now, under the caller's settings: float64 arrays would otherwise shrink.
             request, layouts = self._sweep = self._sweep or cloudpickle.loads(self._contents)
             if group not in self._programs:
-                layout = layouts[group]
-                singly = steps_singly(layout.cost, layout.hardware)
-                traced = trace_run(request, request.grid.groups()[group], singly)
-                self._programs[group] = Programs(request, traced, layout, self._compiler)
+                run = TracedRun(request, request.grid.groups()[group])
+                self._programs[group] = Programs(request, run, layouts[group], self._compiler)
             return self._programs[group]
 
 
@@ -64,7 +63,7 @@ def _run_task(parcel: _Parcel, batches: list[Batch]) -> list[Report]:
 
 
 def _hardware() -> Hardware:
-    return local.Local().hardware()
+    return hardware(local.devices())
 
 
 class Cluster:
@@ -80,10 +79,13 @@ class Cluster:
         one = self._client.submit(_hardware, pure=False).result()
         return dataclasses.replace(one, workers=max(1, sum(self._client.nthreads().values())))
 
+    def prepare(self, request: Request, run: TracedRun, layout: Layout) -> None:
+        """Nothing is compiled here: each worker compiles for itself."""
+
     def run(
         self,
         request: Request,
-        traced: list[dict[str, Traced]],
+        runs: list[TracedRun],
         layouts: Mapping[int, Layout],
         batches: list[Batch],
     ) -> Generator[Report, None, None]:

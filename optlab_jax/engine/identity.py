@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax.engine.grid import Group
-from optlab_jax.engine.programs import trace
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.run import Run
+from optlab_jax.engine.tracing import trace
 from optlab_jax.problems.base import is_key
 
 

@@ -9,14 +9,16 @@ cost, never from a timing, so a call gives the same bits every time.
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from optlab_jax.engine.request import Rules
 from optlab_jax.engine.survey import Cost
 
 Shared = Literal["point", "seed", "seeds"] | None
+Calls = Literal["each step", "each record", "seldom"]  # how often `advance` comes back to the host
 
 _MIB = 2**20
 _MAX_TILES_A_BATCH = 32
@@ -48,11 +50,6 @@ def hardware(devices: Sequence[Any]) -> Hardware:
     return Hardware(len(devices), math.inf, free / 4, 1e-6, 1e-12, 1e-3)
 
 
-def steps_singly(cost: Cost, machine: Hardware) -> bool:
-    """Whether it is faster to come back to the host after every step than to loop."""
-    return cost.convolves and not machine.loops_convolutions
-
-
 @dataclasses.dataclass(frozen=True)
 class Layout:
     shared: Shared
@@ -61,6 +58,31 @@ class Layout:
     hardware: Hardware
     tiles: int
     points: int = 1  # in the grid
+
+    @property
+    def unfolds(self) -> bool:
+        """Whether the step's convolutions become matrix products."""
+        machine = self.hardware
+        return not machine.loops_convolutions and 0 < self.cost.patch_bytes <= machine.cache_bytes
+
+    @property
+    def steps_singly(self) -> bool:
+        """Whether it is faster to come back to the host after every step than to loop."""
+        machine = self.hardware
+        return not machine.loops_convolutions and self.cost.patch_bytes > machine.cache_bytes
+
+    def calls(self, rules: Rules) -> Calls:
+        """Records that are few are made by `finish`, so that `advance` need not compile them."""
+        if self.steps_singly:
+            return "each step"
+        trips = 3 * rules.records * self.tiles * self.hardware.call_seconds
+        spare = 0.3 * self.compile_seconds + 0.1 * self.total_seconds(rules.steps, rules.records)
+        return "each record" if trips <= spare or self.unfolds else "seldom"
+
+    def over(self, todo: np.ndarray) -> "Layout":
+        """The same tiles for other runs."""
+        tiles = int(np.sum(-(-_families(todo, self.shared) // self.width)))
+        return dataclasses.replace(self, tiles=tiles)
 
     def step_seconds(self, width: int) -> float:
         """The estimated time of one step of a tile."""
@@ -76,7 +98,7 @@ class Layout:
             + cost.data_work
         )
         fixed = cost.operations * machine.operation_seconds
-        trip = machine.call_seconds if steps_singly(cost, machine) else 0.0
+        trip = machine.call_seconds if self.steps_singly else 0.0
         return fixed + trip + work * machine.addition_seconds
 
     @property
@@ -118,26 +140,51 @@ def _candidates(
             yield Layout(shared, units * unit, cost, machine, tiles, len(todo))
 
 
-def choose(todo: np.ndarray, cost: Cost, machine: Hardware, can_converge: bool) -> Layout:
-    """The layout for the runs marked in `todo`, a mask over points and seeds."""
+def _best(candidates: Iterable[Layout], seconds: Callable[[Layout], float]) -> Layout:
+    timed = [(seconds(layout), layout) for layout in candidates]
+    least = min(time for time, _ in timed)
+    # Of those that are nearly as fast, narrow tiles wait least for their slowest run.
+    near = ((time, layout) for time, layout in timed if time <= 1.05 * least)
+    return min(near, key=lambda pair: (pair[1].width, pair[0]))[1]
+
+
+def choose(
+    todo: np.ndarray, cost: Cost, machine: Hardware, can_converge: bool, whole: Layout | None = None
+) -> Layout:
+    """The layout for the runs marked in `todo`, a mask over points and seeds.
+
+    `whole` is the layout for all of them, if that is settled.
+    """
 
     def best(mask: np.ndarray) -> Layout:
-        candidates = list(_candidates(mask, cost, machine, can_converge))
-        least = min(layout.seconds for layout in candidates)
-        # Of those that are nearly as fast, narrow tiles wait least for their slowest run.
-        near = (layout for layout in candidates if layout.seconds <= 1.05 * least)
-        return min(near, key=lambda layout: (layout.width, layout.seconds))
+        return _best(_candidates(mask, cost, machine, can_converge), lambda x: x.seconds)
 
-    layout = best(todo)
+    whole = whole or best(np.ones_like(todo))
     if todo.all():
-        return layout
+        return whole
     # A resumed sweep keeps the program of an unbroken one, and so its bits, unless that is slow.
-    whole = best(np.ones_like(todo))
+    layout = best(todo)
     if whole.shared == "seeds" and np.any(todo != todo[0]):
         return layout
-    tiles = int(np.sum(-(-_families(todo, whole.shared) // whole.width)))
-    seconds = dataclasses.replace(whole, tiles=tiles).seconds
-    return whole if seconds <= max(2 * layout.seconds, whole.seconds / 2) else layout
+    kept = whole.over(todo).seconds <= max(2 * layout.seconds, whole.seconds / 2)
+    return whole if kept else layout
+
+
+def common(
+    shapes: Sequence[tuple[int, int]], cost: Cost, machine: Hardware, rules: Rules
+) -> Layout | None:
+    """One layout for several grids of points and seeds, unless one for each repays compiling."""
+    masks = [np.ones(shape, bool) for shape in shapes]
+
+    def seconds(layout: Layout) -> float:
+        return sum(layout.over(mask).seconds for mask in masks)
+
+    each = (x for mask in masks for x in _candidates(mask, cost, machine, rules.can_converge))
+    one = _best((layout for layout in each if layout.shared != "seeds"), seconds)
+    apart = sum(choose(mask, cost, machine, rules.can_converge).seconds for mask in masks)
+    if rules.steps * (seconds(one) - apart) > one.compile_seconds:
+        return None
+    return dataclasses.replace(one, tiles=sum(one.over(mask).tiles for mask in masks))
 
 
 class Batch(NamedTuple):

@@ -1,6 +1,7 @@
 """Batches on this machine: one thread for each core, or for each accelerator."""
 
 import collections
+import itertools
 import queue
 import threading
 from collections.abc import Generator, Mapping
@@ -10,9 +11,10 @@ import jax
 
 from optlab_jax.engine import request as requests
 from optlab_jax.engine.layout import Batch, Hardware, Layout, hardware
-from optlab_jax.engine.programs import Compiler, Programs, Traced
+from optlab_jax.engine.programs import Compiler, Programs
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.tiles import Report, run_batch
+from optlab_jax.engine.tracing import TracedRun
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -26,19 +28,30 @@ def devices() -> list[Any]:
 
 
 class Local:
+    def __init__(self) -> None:
+        self._compiler = Compiler()
+
+    def close(self) -> None:
+        self._compiler.close()
+
+    def prepare(self, request: Request, run: TracedRun, layout: Layout) -> None:
+        """Begin to compile a job's first group."""
+        Programs(request, run, layout, self._compiler).prepare(devices()[0])
+
     def hardware(self) -> Hardware:
         return hardware(devices())
 
     def run(
         self,
         request: Request,
-        traced: list[dict[str, Traced]],
+        runs: list[TracedRun],
         layouts: Mapping[int, Layout],
         batches: list[Batch],
     ) -> Generator[Report, None, None]:
         """Yield the workers' reports: the first at once, then at least one each heartbeat."""
-        compiler, places = Compiler(), devices()
-        programs = {i: Programs(request, traced[i], x, compiler) for i, x in layouts.items()}
+        compiler, places = self._compiler, devices()
+        programs = {i: Programs(request, runs[i], x, compiler) for i, x in layouts.items()}
+        following = dict(itertools.pairwise(programs))
         waiting, stop = collections.deque(batches), threading.Event()
         reports: queue.SimpleQueue[Report | BaseException | None] = queue.SimpleQueue()
 
@@ -46,6 +59,8 @@ class Local:
             try:
                 with requests.applied(request.settings):
                     for batch in iter(waiting.popleft, None):
+                        for group in (batch.group, following.get(batch.group, batch.group)):
+                            programs[group].prepare(device)  # no core waits for the next group
                         for report in run_batch(programs[batch.group], batch, device):
                             if stop.is_set():
                                 return
@@ -74,4 +89,3 @@ class Local:
                     yield report
         finally:
             stop.set()
-            compiler.close()

@@ -77,6 +77,10 @@ class Rules:
         return 0 if self.record_every is None else self.steps // self.record_every + 1
 
     @property
+    def unrecorded(self) -> "Rules":
+        return dataclasses.replace(self, record_every=None)
+
+    @property
     def recorded_steps(self) -> np.ndarray:
         return np.arange(self.records) * (self.record_every or 0)
 

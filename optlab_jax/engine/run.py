@@ -5,7 +5,7 @@ counter t, so their loop goes on until the last has stopped, and a stopped run s
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -106,7 +106,7 @@ class Run:
         stops = running & ((streak >= rules.hold) | ~finite | (t >= rules.steps))
         return state._replace(streak=streak, stopped_at=jnp.where(stops, t, state.stopped_at))
 
-    def _step(self, t: jax.Array, state: State) -> State:
+    def step(self, state: State, t: jax.Array) -> State:
         """Judge the parameters after t steps and, unless the run stops there, take the next."""
         loss, params, opt_state = self.update(state.params, state.opt_state, self._key(t + 1))
         params, opt_state = _cast_like((params, opt_state), (state.params, state.opt_state))
@@ -116,14 +116,14 @@ class Run:
             opt_state = _select(running, opt_state, state.opt_state)
         return state._replace(params=_select(running, params, state.params), opt_state=opt_state)
 
-    def _measure(self, state: State, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
-        metrics = self.problem.measure(state.params, state.opt_state)
-        return _real(self.problem.loss(state.params, key)), jax.tree.map(_real, metrics)
+    def _measure(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
+        metrics = jax.tree.map(_real, self.problem.measure(state.params, state.opt_state))
+        return {"final_loss": _real(self.problem.loss(state.params, self._key(t + 1))), **metrics}
 
     def advance(
-        self, state: State, t: jax.Array, until: jax.Array, single: bool = False
+        self, state: State, t: jax.Array, until: jax.Array
     ) -> tuple[jax.Array, State, dict[str, jax.Array]]:
-        """Go from step t towards step `until`, or if `single`, one step with no loop.
+        """Go from step t towards step `until`.
 
         Return the step reached, the state there, and the histories recorded on the way.
         """
@@ -132,10 +132,10 @@ class Run:
             def going(loop: Any) -> jax.Array:
                 return (loop[0] < end) & _in_any_run(loop[1].stopped_at == RUNNING)
 
-            return body(*loop) if single else lax.while_loop(going, lambda x: body(*x), loop)
+            return lax.while_loop(going, lambda x: body(*x), loop)
 
         def step(t: jax.Array, state: State) -> tuple[jax.Array, State]:
-            return t + 1, self._step(t, state)
+            return t + 1, self.step(state, t)
 
         every = self.rules.record_every
         if every is None:
@@ -143,8 +143,7 @@ class Run:
             return t, state, {}
 
         def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
-            loss, metrics = self._measure(state, self._key(t + 1))
-            return {"loss": loss, **{f"{name}_history": x for name, x in metrics.items()}}
+            return as_record(self._measure(state, t))
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
         first_slot = -(-t // every)
@@ -163,22 +162,26 @@ class Run:
             stretch, until, t, state, jax.tree.map(lambda x: jnp.zeros(size, x.dtype), blank)
         )
 
-    def finish(self, state: State) -> dict[str, jax.Array]:
-        """The results of a run that has stopped."""
-        rules = self.rules
-        loss, metrics = self._measure(state, self._key(rules.steps + 1))
+    def finish(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
+        """The results of a run that has stopped, with the loss on the minibatch of step t."""
+        rules, measured = self.rules, self._measure(state, t)
+        loss = measured["final_loss"]
         blown = ~(self._error(state.params, lambda: loss) <= BLOW_UP * jnp.abs(state.first_error))
         sound = _is_finite((loss, trained(state.params))) & ~blown
         converged = state.streak >= rules.hold
         survived = sound & (state.stopped_at == rules.steps)
         held = jnp.where(converged, (rules.hold - 1) * rules.test_every, 0).astype(jnp.int32)
         status = jnp.where(converged, CONVERGED, jnp.where(survived, MAX_STEPS, DIVERGED))
-        return {
-            "status": status.astype(jnp.int8),
-            "steps": state.stopped_at - held,
-            "final_loss": loss,
-            **metrics,
-        }
+        return {"status": status.astype(jnp.int8), "steps": state.stopped_at - held, **measured}
+
+
+def as_record(results: Mapping[str, Any]) -> dict[str, Any]:
+    """The loss and the metrics among `results`, under the names of their histories."""
+    return {
+        "loss" if name == "final_loss" else f"{name}_history": x
+        for name, x in results.items()
+        if name not in ("status", "steps")
+    }
 
 
 def _when(every: int, t: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax import checks
+from optlab_jax.engine.convolutions import patch_bytes
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.request import Request
 from optlab_jax.problems.base import trained
@@ -19,7 +20,6 @@ _BACKWARD = 3  # a loss with its gradient costs about three losses
 _RANDOM = 40  # one random number costs about as much as this many additions
 _MULTIPLY_ADD = 0.15  # and one inside a matrix product this many
 _UNFUSED = 50
-_SHORT_SUM = 128  # up to here a sum is fastest fused with what it sums
 _NEEDS_A_NUMBER = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 
@@ -36,9 +36,7 @@ class Cost:
     measuring_work: float  # the error and the metrics, once
     state_bytes: int
     peak_bytes: int
-    longest_sum: int
-    sums_are_long: bool  # whether most terms are in sums that are too long to fuse well
-    convolves: bool
+    patch_bytes: float  # of the largest convolution in a step, or 0
 
 
 def _size(x: Any) -> int:
@@ -49,14 +47,14 @@ def _bytes(tree: Any) -> int:
     return sum(_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
 
 
-def _primitives(equation: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+def primitives(equation: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
     """The innermost equations of one, and how often each runs."""
     inner = list(jax.extend.core.jaxprs_in_params(equation.params))
     if not inner:
         yield equation, repeats
     for jaxpr in inner:
         for each in jaxpr.eqns:
-            yield from _primitives(each, repeats * equation.params.get("length", 1))
+            yield from primitives(each, repeats * equation.params.get("length", 1))
 
 
 def _operations(equation: Any) -> int:
@@ -76,13 +74,7 @@ def _work(equation: Any) -> float:
     return size * (_RANDOM if name.startswith("random") or name == "sort" else 1)
 
 
-def _summed(equation: Any) -> tuple[int, int]:
-    """The length of each of a reduction's sums, and the number of terms in all of them."""
-    terms = equation.invars[0].aval
-    return math.prod(terms.shape[i] for i in equation.params["axes"]), _size(terms)
-
-
-def _cost(loss: Any, others: Any, state: Any) -> Cost:
+def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
     """Price a step from `loss(key, params)` and `others(params, state)`, both as closed jaxprs."""
     from_point = [isinstance(const, jax.core.Tracer) for const in loss.consts]
     per_point = [v for v, traced in zip(loss.jaxpr.constvars, from_point, strict=True) if traced]
@@ -90,10 +82,10 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
     own, seeded = {id(v) for v in (*params, *per_point)}, {id(key)}
     operations, code, own_work, seed_work, data_work = 0, 0, 0.0, 0.0, 0
     for equation in loss.jaxpr.eqns:
-        primitives, inputs = list(_primitives(equation)), set(map(id, equation.invars))
-        work = sum(repeats * _work(each) for each, repeats in primitives)
-        operations += sum(repeats * _operations(each) for each, repeats in primitives)
-        code += sum(_operations(each) for each, _ in primitives)
+        inner, inputs = list(primitives(equation)), set(map(id, equation.invars))
+        work = sum(repeats * _work(each) for each, repeats in inner)
+        operations += sum(repeats * _operations(each) for each, repeats in inner)
+        code += sum(_operations(each) for each, _ in inner)
         if inputs & own:
             own.update(map(id, equation.outvars))
             own_work += work
@@ -103,9 +95,10 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         elif inputs & seeded:
             seeded.update(map(id, equation.outvars))
             seed_work += work
-    every = [e for j in (loss, others) for top in j.jaxpr.eqns for e, _ in _primitives(top)]
+    in_loss, in_others = ([e for top in j.eqns for e, _ in primitives(top)] for j in (loss, others))
+    every, in_step = in_loss + in_others, in_loss + in_others * tested
+    convolutions = [e for e in in_step if e.primitive.name == "conv_general_dilated"]
     made = [v.aval for equation in every for v in equation.outvars]
-    sums = [_summed(e) for e in every if e.primitive.name == "reduce_sum"]
     leaves = jax.tree.leaves(state)
     return Cost(
         operations=_BACKWARD * operations + 2 * len(leaves) + 10,
@@ -115,13 +108,11 @@ def _cost(loss: Any, others: Any, state: Any) -> Cost:
         point_work=sum(_size(v.aval) for v in per_point),
         data_work=_BACKWARD * data_work,
         measuring_work=sum(
-            repeats * _work(e) for top in others.jaxpr.eqns for e, repeats in _primitives(top)
+            repeats * _work(e) for top in others.jaxpr.eqns for e, repeats in primitives(top)
         ),
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
-        longest_sum=max((length for length, _ in sums), default=0),
-        sums_are_long=sum(n if length > _SHORT_SUM else -n for length, n in sums) > 0,
-        convolves=any(e.primitive.name == "conv_general_dilated" for e in every),
+        patch_bytes=max(map(patch_bytes, convolutions), default=0),
     )
 
 
@@ -159,7 +150,7 @@ def survey(request: Request, group: Group) -> Cost:
             if name in ("status", "steps", "final_loss", "loss"):
                 raise ValueError(f"The result has a variable {name!r} already. Rename the metric.")
             _require_scalar(f"The metric {name!r}", metric, None)
-        costs.append(_cost(loss, others, (params, opt_state)))
+        costs.append(_cost(loss, others, (params, opt_state), request.rules.can_converge))
         axis_of = {id(value): name for name, value in point.items()}
         deferred.extend((check, axis_of.get(id(check.value))) for check in found)
         return [check.value for check in found if id(check.value) not in axis_of]

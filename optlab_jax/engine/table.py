@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ import psutil
 
 from optlab_jax.engine.grid import Grid
 from optlab_jax.engine.layout import Batch
-from optlab_jax.engine.programs import Traced
-from optlab_jax.engine.request import Rules
+from optlab_jax.engine.request import Request, Rules
+from optlab_jax.engine.run import as_record
+from optlab_jax.engine.tracing import TracedRun
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -27,14 +28,19 @@ class Column(NamedTuple):
     is_history: bool
 
 
-def columns_of(traced: list[dict[str, Traced]], grid: Grid) -> dict[str, Column]:
+def columns_of(
+    runs: list[TracedRun], request: Request, metrics: Collection[str] | None
+) -> dict[str, Column]:
     """The variables of the result. A metric that only some groups have is NaN in the others."""
     columns = {name: Column("int8", False) for name in ("status", "steps", "final_loss")}
+    grid, kept = request.grid, None if metrics is None else {*columns, *metrics}
     taken = {*grid.axes, "optimizer", "seed", "step"}
     if len(taken) < len(grid.axes) + 3:
         raise ValueError("No axis may be named optimizer, seed or step: those are dimensions.")
-    for run in traced:
-        for is_history, results in enumerate((run["finish"].result, run["advance"].result[2])):
+    for run in runs:
+        finals = {k: x for k, x in run.finish.result.items() if kept is None or k in kept}
+        histories = as_record(finals) if request.rules.records else {}
+        for is_history, results in enumerate((finals, dict(sorted(histories.items())))):
             for name, shape in results.items():
                 old = columns.get(name, Column("int8", bool(is_history)))
                 if name in taken or old.is_history != is_history:
@@ -79,8 +85,8 @@ class Table:
         return self.data["status"][group] == PENDING
 
     def add(self, runs: Batch, columns: Mapping[str, np.ndarray]) -> None:
-        for name, values in columns.items():
-            self.data[name][runs] = values
+        for name in columns.keys() & self.data.keys():
+            self.data[name][runs] = columns[name]
 
     def empty_dataset(self, attrs: Mapping[str, Any]) -> "xr.Dataset":
         coords = self.grid.coords()

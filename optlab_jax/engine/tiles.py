@@ -15,7 +15,7 @@ import numpy as np
 
 from optlab_jax.engine.layout import Batch
 from optlab_jax.engine.programs import Programs
-from optlab_jax.engine.run import RECORDS_A_CALL, RUNNING, State
+from optlab_jax.engine.run import RECORDS_A_CALL, RUNNING, State, as_record
 
 _CALL_SECONDS = 0.2  # the longest that Ctrl-C waits for
 _ROUND_CALLS = 10  # a round has at least this many steps, and outlasts this many trips to the host
@@ -40,11 +40,13 @@ class _Worker:
         self.programs, self.batch, self.device = programs, batch, device
         self.layout, self.rules = programs.layout, programs.request.rules
         grid, dtype = programs.request.grid, jnp.result_type(float)
-        self.values = {k: v.astype(dtype) for k, v in grid.values_at(batch.points).items()}
+        values = grid.values_at(batch.points)
+        self.values = {k: values[k].astype(dtype) for k in programs.run.request.example_point}
         self.seeds = grid.seeds[batch.seeds].astype(np.uint32)
         self.histories = {
             name: np.empty((len(self.seeds), self.rules.records), column.dtype)
-            for name, column in programs.traced["advance"].result[2].items()
+            for name, column in as_record(programs.run.finish.result).items()
+            if self.rules.records
         }
 
     def _program(self, name: str, width: int) -> Any:
@@ -57,18 +59,29 @@ class _Worker:
 
     def start(self) -> list[_Tile]:
         width, rows = self.layout.width, np.arange(len(self.seeds))
-        for name in ("advance", "start", "finish"):  # side by side, the slowest first
-            self.programs.get(name, width, self.device)
+        self.programs.prepare(self.device)
         parts = [
             (rows[i : i + width], self._identity(rows[i : i + width], width)) for i in rows[::width]
         ]
         return [_Tile(part, who, self._program("start", width)(*who)) for part, who in parts]
 
+    def _measure(self, tile: _Tile, t: int, width: int) -> dict[str, np.ndarray]:
+        state = self.programs.run.measured(tile.state)
+        results = self._program("finish", width)(*tile.identity, state, np.int32(t))
+        return {name: np.asarray(column)[: len(tile.rows)] for name, column in results.items()}
+
     def advance(self, tile: _Tile, t: int, end: int, width: int) -> tuple[_Tile, int]:
         """Move a tile from step t towards `end`, in one call that is short enough to wait for."""
         every, program = self.rules.record_every, self._program("advance", width)
         stride = self.programs.steps_a_call
-        until = min(end, t + stride, end if every is None else t + every * RECORDS_A_CALL)
+        until = min(end, t + stride)
+        if every is not None and self.programs.calls == "seldom":
+            until = min(until, t + every * RECORDS_A_CALL)
+        elif every is not None:
+            until = min(until, t + every - t % every)
+            if t % every == 0:
+                for name, column in as_record(self._measure(tile, t, width)).items():
+                    self.histories[name][tile.rows, t // every] = column
         began = time.perf_counter()
         reached, state, records = program(*tile.identity, tile.state, np.int32(t), np.int32(until))
         reached = int(np.asarray(reached).max())
@@ -99,8 +112,7 @@ class _Worker:
                 "`tol` is a share of the starting error, but that is negative. Give the Problem"
                 " an `error` that is 0 at the solution and positive elsewhere."
             )
-        results = self._program("finish", self.layout.width)(*tile.identity, state)
-        columns = {name: np.asarray(column)[: len(rows)] for name, column in results.items()}
+        columns = self._measure(tile, self.rules.steps, self.layout.width)
         for name, history in self.histories.items():
             reached = self.rules.recorded_steps <= np.asarray(state.stopped_at)[: len(rows), None]
             columns[name] = np.where(reached, history[rows], np.nan)

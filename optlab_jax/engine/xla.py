@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from optlab_jax.engine.layout import Layout
+from optlab_jax.engine.sums import Sums, sums_of
 
 _CACHE_SIZE = 96
-_BRIEF = 0.1  # of its time to compile: a program that runs for less is not worth optimising
-_SAFE_SUM = 2**15  # up to here a float32 sum needs no pairwise summation
+_BRIEF = 0.04  # of its time to compile: a program that runs for less is not worth optimising
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 
 _executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
@@ -29,7 +29,7 @@ def can_deadlock(lowered: Any) -> bool:
     return bool(_BATCHED_LAPACK.search(lowered.as_text()))
 
 
-def _cpu_options(layout: Layout, seconds: float, text: str) -> dict[str, Any]:
+def _cpu_options(layout: Layout, seconds: float, text: str, sums: Sums) -> dict[str, Any]:
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     options["xla_cpu_prefer_vector_width"] = 512
@@ -40,9 +40,9 @@ def _cpu_options(layout: Layout, seconds: float, text: str) -> dict[str, Any]:
     if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
         options["xla_cpu_multi_thread_eigen"] = False
         skipped.append("cpu-parallel-task-assigner")
-    if not layout.cost.sums_are_long:  # XLA's library is ten times as slow on short ones
+    if not sums.by_library:
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    if max(layout.cost.longest_sum, layout.cost.state_bytes / 4) <= _SAFE_SUM:
+    if not sums.pairwise:
         skipped.append("tree_reduction_rewriter")
     return options | {"xla_disable_hlo_passes": ",".join(skipped)}
 
@@ -66,10 +66,14 @@ def _alone(executable: Any) -> Callable[..., Any]:
     return call
 
 
-def compiled(lowered: Any, layout: Layout, seconds: float, device: Any) -> Callable[..., Any]:
+def compiled(
+    lowered: Any, jaxpr: Any, layout: Layout, seconds: float, device: Any
+) -> Callable[..., Any]:
     """The executable for a tile that will run for `seconds`. The same text is compiled once."""
     text = lowered.as_text()
-    options = _cpu_options(layout, seconds, text) if device.platform == "cpu" else {}
+    options = (
+        _cpu_options(layout, seconds, text, sums_of(jaxpr)) if device.platform == "cpu" else {}
+    )
     digest = hashlib.sha256((text + str(options)).encode()).digest()
     key = digest, lowered.in_tree, lowered.out_tree, device
     with _cache_lock:

@@ -10,7 +10,7 @@ import xarray as xr
 
 import optlab_jax as ol
 from optlab_jax.analysis.summary import summary
-from optlab_jax.engine import local
+from optlab_jax.engine import local, programs
 
 compare = functools.partial(ol.compare, progress=False, show=False, seeds=8, steps=1)
 
@@ -46,6 +46,41 @@ def test_tunes_on_validation_and_reports_on_test(capsys):
     assert "learning_rate of narrow lies at the edge" in printed and "of wide lies" not in printed
     assert "cannot tell wide and twin apart" in printed and "wide is better than narrow" in printed
     assert compare(toy(0.0), OPTIMIZERS).setting.equals(result.setting)
+
+
+@pytest.mark.parametrize("train_loss", [None, 0.05])
+def test_the_reported_runs_are_those_of_a_sweep_at_the_best_setting(train_loss, monkeypatch):
+    def optimizer(learning_rate, steps_back):
+        return ol.sgd(learning_rate * (1 - steps_back), 0.5)
+
+    metrics = {"speed": lambda w, opt_state: sum(jax.tree.leaves(opt_state)), **toy().metrics}
+    problem = dataclasses.replace(toy(), metrics=metrics)
+    axes = {"steps_back": [1, 0, 2], "learning_rate": [0.002, 0.02, 0.2]}
+    rules = {"steps": 9, "record_every": 2, "seeds": 8}
+    built, build = [], programs.Programs._build
+    monkeypatch.setattr(
+        programs.Programs, "_build", lambda *args: built.append(args[1]) or build(*args)
+    )
+    result = compare(problem, {"a": (optimizer, axes)}, train_loss=train_loss, **rules)
+    assert built.count("advance") == built.count("finish") == 3  # the second stage added none
+    best = {"steps_back": 0, "learning_rate": 0.02 if train_loss is None else 0.2}
+    assert json.loads(result.setting.item()) == best
+    right = ol.sweep(problem, optimizer, best, atol=train_loss, progress=False, **rules)
+    for name in right.data_vars.keys() - {"status"}:
+        np.testing.assert_allclose(result[name][0], right[name], rtol=1e-4)
+
+
+def test_a_number_can_win_on_an_axis_of_mixed_kinds():
+    axes = {"learning_rate": [0.05, 0.1], "momentum": [None, 0.9]}
+    result = compare(toy(), {"a": (ol.sgd, axes)}, steps=2)
+    assert json.loads(result.setting.item()) == {"learning_rate": 0.1, "momentum": "0.9"}
+    assert result.test_loss.mean().item() == pytest.approx((0.9 - 0.28) ** 2, abs=0.01)
+
+
+def test_tuning_keeps_no_test_metric(tmp_path):
+    compare(toy(), {"wide": OPTIMIZERS["wide"]}, store=tmp_path)
+    (tuning,) = tmp_path.glob("tuning-*")
+    assert set(ol.open_store(tuning)) == {"status", "steps", "final_loss", "validation_loss"}
 
 
 def test_too_few_seeds_decide_nothing():

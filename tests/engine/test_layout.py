@@ -15,7 +15,7 @@ CPU = layout.hardware([types.SimpleNamespace(platform="cpu")])
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
     work = state_bytes, seed_work, point_work, 0, 0
-    return Cost(100, 100, *work, state_bytes, 5 * state_bytes, 10, False, False)
+    return Cost(100, 100, *work, state_bytes, 5 * state_bytes, 0)
 
 
 @given(
@@ -45,6 +45,15 @@ def test_what_is_costly_is_shared():
     assert layout.choose(todo, cost(seed_work=1e5), CPU, True).shared == "seed"
     assert layout.choose(todo, cost(point_work=1e5), CPU, True).shared == "point"
     assert layout.choose(np.ones((2, 9999), bool), cost(8, 50), CPU, False).shared == "seeds"
+
+
+def test_two_stages_share_a_layout_unless_that_costs_more_than_compiling():
+    def common(price, steps):
+        return layout.common([(64, 4), (1, 16)], price, CPU, request.Rules(steps))
+
+    assert common(cost(), 1000).shared in (None, "point")
+    assert common(cost(seed_work=1e6), 1) is not None
+    assert common(cost(seed_work=1e6, point_work=1e7), 10**6) is None
 
 
 def test_an_accelerator_gets_tiles_as_large_as_its_memory_allows():

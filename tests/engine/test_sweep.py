@@ -95,8 +95,10 @@ def test_any_optax_optimizer(optimizer, x64):
     assert_same(result.sel(seed=2), by_hand(problem, optimizer, 2, 30, 1e-3))
 
 
+@pytest.mark.parametrize("calls", ["each step", "each record", "seldom"])
 @pytest.mark.parametrize("every", [1, 7, 400])
-def test_histories_and_metrics_hold_the_values_of_their_steps(every, x64):
+def test_histories_and_metrics_hold_the_values_of_their_steps(every, calls, monkeypatch, x64):
+    monkeypatch.setattr(layout.Layout, "calls", lambda *_: calls)
     metrics = {"first": lambda w: w[0], "count": lambda w, opt_state: opt_state[0].count}
     problem = dataclasses.replace(ol.problems.quadratic(10.0, 3, noise=1e-3), metrics=metrics)
     rates = [1e-3, 0.02]
@@ -122,8 +124,9 @@ def test_histories_and_metrics_hold_the_values_of_their_steps(every, x64):
         assert run.loss.sel(step=t).item() == pytest.approx(problem.loss(path[t], key).item())
 
 
+@pytest.mark.parametrize("calls", ["each record", "seldom"])
 @pytest.mark.parametrize("shared", [None, "point", "seed"])
-def test_no_layout_changes_a_result(shared, monkeypatch, x64):
+def test_no_layout_changes_a_result(shared, calls, monkeypatch, x64):
     def run():
         axes = {"learning_rate": np.logspace(-2.5, 1, 23), "noise": 1e-4}
         problem = functools.partial(ol.problems.quadratic, 5.0, 3)
@@ -136,6 +139,7 @@ def test_no_layout_changes_a_result(shared, monkeypatch, x64):
         layout, "choose", lambda todo, cost, *_: layout.Layout(shared, 5, cost, hardware, 64)
     )
     monkeypatch.setattr(layout.Layout, "compile_seconds", 0)
+    monkeypatch.setattr(layout.Layout, "calls", lambda *_: calls)
     monkeypatch.setattr(layout, "_BATCHES_A_WORKER", 1)
     xr.testing.assert_allclose(run(), usual, rtol=1e-9)
 
@@ -146,9 +150,9 @@ def test_without_a_tolerance_a_run_stops_when_its_parameters_overflow(way, monke
         monkeypatch.setattr(
             layout,
             "choose",
-            lambda _, cost, machine, __: layout.Layout("seeds", 6, cost, machine, 3, 2),
+            lambda _, cost, machine, *__: layout.Layout("seeds", 6, cost, machine, 3, 2),
         )
-    monkeypatch.setattr(layout, "steps_singly", lambda *_: way == "single steps")
+    monkeypatch.setattr(layout.Layout, "steps_singly", way == "single steps")
     problem = ol.problems.quadratic(3.0, 2, noise=0.1)
     result = sweep(
         problem, ol.sgd, {"learning_rate": [0.1, 1e100]}, seeds=7, steps=20, record_every=3

@@ -1,0 +1,125 @@
+"""`Run`, traced for a group as functions of a point and a seed.
+
+The user's functions are traced anew in every sweep, and the arrays that they close over become
+arguments, so changed data can never meet an old constant.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.interpreters import partial_eval
+
+from optlab_jax.engine.convolutions import as_products
+from optlab_jax.engine.grid import Group
+from optlab_jax.engine.layout import Calls, Layout
+from optlab_jax.engine.request import Request, Rules
+from optlab_jax.engine.run import Run, State
+from optlab_jax.problems.base import Problem, is_key
+
+_STEP = np.int32(0)
+
+
+class Traced(NamedTuple):
+    """A function of arrays alone: `call(constants, *args)`."""
+
+    call: Callable[..., Any]
+    constants: list[Any]
+    jaxpr: Any
+    args: tuple[Any, ...]  # what it was traced with
+    result: Any  # its shapes and dtypes
+
+
+def trace(function: Callable[..., Any], *args: Any, rewrite: Any = lambda jaxpr: jaxpr) -> Traced:
+    # JAX remembers the trace of a function that it has seen, so it is shown a new one.
+    closed, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    jaxpr, structure = rewrite(closed.jaxpr), jax.tree.structure(result)
+
+    def call(constants: list[Any], *args: Any) -> Any:
+        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(structure, leaves)
+
+    return Traced(call, list(closed.consts), jaxpr, args, result)
+
+
+def _pruned(jaxpr: Any) -> Any:
+    """JAX lowers dead code too in a program that keeps its unused arguments."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def _unfolded(problem: Problem) -> Problem:
+    """The problem with matrix products for convolutions, before its gradient is taken."""
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        traced = trace(function, *args, rewrite=as_products)
+        return traced.call(traced.constants, *args)
+
+    given = {name: getattr(problem, name) for name in ("loss", "loss_and_state", "error")}
+    changed: Any = {name: functools.partial(call, f) for name, f in given.items() if f is not None}
+    return dataclasses.replace(problem, **changed)
+
+
+def _packed(state: State) -> State:
+    """Tiles are repacked in NumPy, which cannot hold a key."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+
+class TracedRun:
+    """A group's `start`, `advance` and `finish`. They serve any of its points and seeds."""
+
+    def __init__(self, request: Request, group: Group) -> None:
+        self.request, self._group = request, group
+        self._who = request.example_point, np.uint32(0)
+        self._advances: dict[Calls, Traced] = {}
+
+        def start(*who: Any) -> State:
+            run = self._run(*who)
+            state = run.start()
+            self._keys = jax.tree.map(lambda x: is_key(x) and jax.random.key_impl(x), state)
+            self._measures_optimizer = run.problem.measures_optimizer
+            return _packed(state)
+
+        def finish(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
+            return self._run(point, seed).finish(self._unpacked(state), t)
+
+        self.start = trace(start, *self._who, rewrite=_pruned)
+        self._state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.start.result
+        )
+        self.finish = trace(finish, *self._who, self.measured(self._state), _STEP, rewrite=_pruned)
+
+    def measured(self, state: State) -> State:
+        """What `finish` is given. Without their state, optimizers can share its program."""
+        return state if self._measures_optimizer else state._replace(opt_state=None)
+
+    def advance(self, layout: Layout, rules: Rules) -> Traced:
+        calls = layout.calls(rules)
+
+        def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: Any) -> Any:
+            run, state = self._run(point, seed), self._unpacked(state)
+            if layout.unfolds:
+                run = dataclasses.replace(run, problem=_unfolded(run.problem))
+            if calls == "each step":
+                return t + 1, _packed(run.step(state, t)), {}
+            if calls == "each record":
+                run = dataclasses.replace(run, rules=run.rules.unrecorded)
+            t, state, records = run.advance(state, t, until)
+            return t, _packed(state), records
+
+        if calls not in self._advances:
+            args = *self._who, self._state, _STEP, _STEP
+            self._advances[calls] = trace(advance, *args, rewrite=_pruned)
+        return self._advances[calls]
+
+    def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
+        request = self.request
+        return Run(*request.build(self._group, point), request.rules, jax.random.key(seed))
+
+    def _unpacked(self, state: State) -> State:
+        def leaf(x: Any, impl: Any) -> Any:
+            return jax.random.wrap_key_data(x, impl=impl) if impl and x is not None else x
+
+        return jax.tree.map(leaf, state, self._keys, is_leaf=lambda x: x is None)
