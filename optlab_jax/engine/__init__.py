@@ -6,7 +6,8 @@ grid       the axes and seeds, and the runs that they make
 request    the user's factories and stopping rules
 survey     one trace of a run: is it sound, and what does it cost?
 run        what is computed: one run's start, steps and end
-tracing    `run`, as functions of a point and a seed; `convolutions` rewrites small ones
+tracing    `run`, as functions of a point and a seed
+rewrites   faster forms of two operations, for a CPU
 layout     how many runs make a tile, and what they share
 programs   those functions, compiled for a tile
 xla        the compiler's options, and the cache of executables; `sums` chooses two options

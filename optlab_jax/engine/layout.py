@@ -36,14 +36,14 @@ class Hardware:
     operation_seconds: float  # the fixed cost of each operation
     addition_seconds: float
     call_seconds: float  # a trip to the host
-    loops_convolutions: bool = True  # on a CPU, one in a loop is five times as slow
+    is_cpu: bool = False
 
 
 def hardware(devices: Sequence[Any]) -> Hardware:
     if devices[0].platform == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return Hardware(
-            max(cores or 1, len(devices)), 2 * _MIB, 256 * _MIB, 8e-9, 5e-11, 1e-4, False
+            max(cores or 1, len(devices)), 2 * _MIB, 256 * _MIB, 8e-9, 5e-11, 1e-4, True
         )
     memory = devices[0].memory_stats() or {}
     free = memory.get("bytes_limit", 8192 * _MIB) - memory.get("bytes_in_use", 0)
@@ -63,13 +63,13 @@ class Layout:
     def unfolds(self) -> bool:
         """Whether the step's convolutions become matrix products."""
         machine = self.hardware
-        return not machine.loops_convolutions and 0 < self.cost.patch_bytes <= machine.cache_bytes
+        return machine.is_cpu and 0 < self.cost.patch_bytes <= machine.cache_bytes
 
     @property
     def steps_singly(self) -> bool:
-        """Whether it is faster to come back to the host after every step than to loop."""
+        """Whether a larger one makes it faster to come back to the host after every step."""
         machine = self.hardware
-        return not machine.loops_convolutions and self.cost.patch_bytes > machine.cache_bytes
+        return machine.is_cpu and self.cost.patch_bytes > machine.cache_bytes
 
     def calls(self, rules: Rules) -> Calls:
         """Records that are few are made by `finish`, so that `advance` need not compile them."""

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax import checks
-from optlab_jax.engine.convolutions import patch_bytes
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.request import Request
+from optlab_jax.engine.rewrites import patch_bytes
 from optlab_jax.problems.base import trained
 
 _BACKWARD = 3  # a loss with its gradient costs about three losses

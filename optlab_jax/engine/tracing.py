@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from optlab_jax.engine.convolutions import as_products
+from optlab_jax.engine import rewrites
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.layout import Calls, Layout
 from optlab_jax.engine.request import Request, Rules
@@ -54,7 +54,9 @@ def _unfolded(problem: Problem) -> Problem:
     """The problem with matrix products for convolutions, before its gradient is taken."""
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
-        traced = trace(function, *args, rewrite=as_products)
+        traced = trace(
+            function, *args, rewrite=lambda jaxpr: rewrites.rewritten(jaxpr, rewrites.convolutions)
+        )
         return traced.call(traced.constants, *args)
 
     given = {name: getattr(problem, name) for name in ("loss", "loss_and_state", "error")}
@@ -109,9 +111,14 @@ class TracedRun:
             t, state, records = run.advance(state, t, until)
             return t, _packed(state), records
 
+        def rewrite(jaxpr: Any) -> Any:
+            if not layout.hardware.is_cpu or layout.unfolds:  # patches are faster as they are
+                return _pruned(jaxpr)
+            return rewrites.rewritten(_pruned(jaxpr), rewrites.transposed_products)
+
         if calls not in self._advances:
             args = *self._who, self._state, _STEP, _STEP
-            self._advances[calls] = trace(advance, *args, rewrite=_pruned)
+            self._advances[calls] = trace(advance, *args, rewrite=rewrite)
         return self._advances[calls]
 
     def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:

@@ -12,12 +12,30 @@ from hypothesis import strategies as st
 from jax import lax
 
 import optlab_jax as ol
-from optlab_jax.engine import layout
-from optlab_jax.engine.convolutions import as_products
+from optlab_jax.engine import layout, rewrites
 from optlab_jax.engine.sums import sums_of
 from optlab_jax.engine.tracing import trace
 
 normal = np.random.default_rng(0).standard_normal
+
+
+def assert_same_when_rewritten(function, args, rule, mark, atol):
+    traced = trace(function, *args, rewrite=lambda jaxpr: rewrites.rewritten(jaxpr, rule))
+    assert mark in str(traced.jaxpr)
+    found = jax.jit(traced.call)(traced.constants, *args)
+    np.testing.assert_allclose(found, function(*args), atol=atol, strict=True)
+
+
+@given(counts=st.tuples(st.integers(0, 2), *[st.integers(1, 2)] * 3), data=st.data())
+def test_a_product_by_rows_is_the_same_product(counts, data):
+    letters = iter("abcdefgh")
+    batch, summed, *frees = ([next(letters) for _ in range(n)] for n in counts)
+    sizes = {letter: data.draw(st.integers(1, 6)) for letter in "abcdefgh"}
+    orders = [[*data.draw(st.permutations(batch + summed + x[1:])), x[0]] for x in frees]
+    numbers = [[[order.index(x) for x in kind] for order in orders] for kind in (summed, batch)]
+    args = [normal([sizes[x] for x in order], np.float32) for order in orders]
+    product = functools.partial(lax.dot_general, dimension_numbers=numbers)
+    assert_same_when_rewritten(product, args, rewrites.transposed_products, "_by_rows", 1e-5)
 
 
 @given(dimensions=st.integers(1, 3), data=st.data())
@@ -37,10 +55,7 @@ def test_a_product_of_patches_is_the_convolution(dimensions, data):
     shapes = (2, 3, *each(st.integers(7, 9))), (4, 3, *each(st.integers(1, 3)))
     args = [normal(s).transpose(np.argsort(o)) for s, o in zip(shapes, orders, strict=False)]
     with jax.enable_x64(True):
-        traced = trace(convolve, *args, rewrite=as_products)
-        assert "conv_general" not in str(traced.jaxpr)
-        found = jax.jit(traced.call)(traced.constants, *args)
-        np.testing.assert_allclose(found, convolve(*args), atol=1e-12)
+        assert_same_when_rewritten(convolve, args, rewrites.convolutions, "_by_patches", 1e-12)
 
 
 @pytest.mark.parametrize(("groups", "unfolds"), [(1, True), (2, False)])
