@@ -89,10 +89,8 @@ class Layout:
         cost, machine = self.cost, self.hardware
         seeds = {"seed": 1, "seeds": width / self.points}.get(self.shared or "", width)
         spill = max(1.0, width * cost.state_bytes / machine.cache_bytes)
-        # Runs that share a minibatch share a matrix product, at the price of transposing for it.
-        transposing = 0.15 if seeds < width and cost.seed_work else 0.0
         work = (
-            width * cost.own_work * (1 + 0.1 * math.log2(spill) + transposing)
+            width * cost.own_work * (1 + 0.1 * math.log2(spill))
             + cost.seed_work * seeds
             + cost.point_work * (1 if self.shared == "point" else width)
             + cost.data_work
