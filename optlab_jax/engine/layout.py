@@ -23,7 +23,7 @@ Calls = Literal["each step", "each record", "seldom"]  # how often `advance` com
 _MIB = 2**20
 _MAX_TILES_A_BATCH = 32
 _MAX_BATCH_BYTES = 32 * _MIB
-_BATCHES_A_WORKER = 8  # enough to even out the load, and to lose little in a crash
+_BATCHES_A_WORKER = 4  # enough to even out the load; with more, a batch has little to repack
 
 
 @dataclasses.dataclass(frozen=True)
