@@ -109,7 +109,8 @@ class Programs:
         if name == "advance":
             tests = rules.steps // rules.test_every if rules.can_converge else 0
             return self.layout.total_seconds(rules.steps + 1, inside + tests)
-        return self.layout.total_seconds(4, 1 + outside * (name == "finish"))
+        calls = 1 + outside * (name == "finish")  # each also takes the loss, on a minibatch
+        return self.layout.total_seconds(3 + calls, calls)
 
     def _lower(self, name: str, constants: list[jax.Array], width: int, device: Any) -> Any:
         traced, shared = self._traced[name], self.layout.shared
