@@ -58,6 +58,7 @@ class Layout:
     hardware: Hardware
     tiles: int
     points: int = 1  # in the grid
+    waiting: float = 0.0  # the share of extra time in which runs wait for a tile's slowest
 
     @property
     def unfolds(self) -> bool:
@@ -102,7 +103,8 @@ class Layout:
     @property
     def seconds(self) -> float:
         """The estimated time of one step of all the runs."""
-        return math.ceil(self.tiles / self.hardware.workers) * self.step_seconds(self.width)
+        rounds = math.ceil(self.tiles / self.hardware.workers)
+        return rounds * self.step_seconds(self.width) * (1 + self.waiting)
 
     @property
     def compile_seconds(self) -> float:
@@ -135,7 +137,9 @@ def _candidates(
         cuts = np.concatenate([np.arange(1, 17), np.geomspace(16, sizes[-1] + 16, 48)]).astype(int)
         for units in set(np.minimum(-(-sizes[-1] // cuts), widest).tolist()) - {0}:
             tiles = int(counts @ -(-sizes // units))
-            yield Layout(shared, units * unit, cost, machine, tiles, len(todo))
+            # A tile of one seed spans part of the grid, over which the runs' lengths differ.
+            waiting = 0.5 * (units - 1) / len(todo) if can_converge and shared == "seed" else 0.0
+            yield Layout(shared, units * unit, cost, machine, tiles, len(todo), waiting)
 
 
 def _best(candidates: Iterable[Layout], seconds: Callable[[Layout], float]) -> Layout:

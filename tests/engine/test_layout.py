@@ -1,3 +1,4 @@
+import dataclasses
 import types
 
 import jax
@@ -45,6 +46,13 @@ def test_what_is_costly_is_shared():
     assert layout.choose(todo, cost(seed_work=1e5), CPU, True).shared == "seed"
     assert layout.choose(todo, cost(point_work=1e5), CPU, True).shared == "point"
     assert layout.choose(np.ones((2, 9999), bool), cost(8, 50), CPU, False).shared == "seeds"
+
+
+def test_a_cheap_minibatch_is_not_shared_among_runs_that_end_far_apart():
+    todo, price = np.ones((7, 4), bool), cost(10**4, seed_work=1000)
+    machine = dataclasses.replace(CPU, workers=2)
+    assert layout.choose(todo, price, machine, False).shared in ("seed", "seeds")
+    assert layout.choose(todo, price, machine, True).shared in (None, "point")
 
 
 def test_two_stages_share_a_layout_unless_that_costs_more_than_compiling():
