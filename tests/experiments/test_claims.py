@@ -28,6 +28,11 @@ def adam_without_scaling(learning_rate, **_):
     return SGD(learning_rate, 0.9)
 
 
+def adam_as_its_rival(learning_rate, **_):
+    """Momentum on momentum's own rates for wine. On two coarse grids, either may lead by luck."""
+    return SGD(learning_rate ** (7 / 5), 0.9)
+
+
 def timid_adam(learning_rate, **settings):
     return ADAM(learning_rate / 300, **settings)
 
@@ -80,7 +85,7 @@ def test_every_claim_holds_and_fails_once_the_runs_have_failed(name, tmp_path):
         ),
         (
             "scale_invariance",
-            {"adam": adam_without_scaling},
+            {"adam": adam_as_its_rival},
             {"rates": 5, "seeds": 6},
             ["times 1 to", "diagonal", "unscaled"],
         ),
