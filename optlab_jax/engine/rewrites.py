@@ -42,12 +42,13 @@ def convolutions(equation: Any) -> Callable[..., jax.Array] | None:
     XLA's own is five times as slow inside a loop, and up to twice as slow under `vmap`. The patches
     take more memory, so this pays only while they fit in the cache.
     """
-    fits = equation.primitive is lax.conv_general_dilated_p and patch_bytes(equation) < math.inf
-    return _by_patches if fits else None
+    return _by_patches if 0 < patch_bytes(equation) < math.inf else None
 
 
 def patch_bytes(equation: Any) -> float:
-    """The size of a convolution's patches, or infinity if it is not to be written so."""
+    """The size of a convolution's patches: infinity if it is not to be written so, 0 if not one."""
+    if equation.primitive is not lax.conv_general_dilated_p:
+        return 0
     inputs, kernel, outputs = (v.aval for v in (*equation.invars, *equation.outvars))
     features, _, *widths = (kernel.shape[i] for i in equation.params["dimension_numbers"].rhs_spec)
     groups = equation.params["feature_group_count"] * equation.params["batch_group_count"]

@@ -32,7 +32,7 @@ def _saving(shape: tuple[int, ...], axes: tuple[int, ...]) -> float:
 
 def sums_of(jaxpr: Any) -> Sums:
     longest, saving = 0, 0.0
-    for equation, repeats in (each for top in jaxpr.eqns for each in primitives(top)):
+    for equation, repeats in primitives(jaxpr.eqns):
         if equation.primitive.name == "reduce_sum":
             axes = equation.params["axes"]
             saving += repeats * _saving(equation.invars[0].aval.shape, axes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -47,14 +47,14 @@ def _bytes(tree: Any) -> int:
     return sum(_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
 
 
-def primitives(equation: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
-    """The innermost equations of one, and how often each runs."""
-    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
-    if not inner:
-        yield equation, repeats
-    for jaxpr in inner:
-        for each in jaxpr.eqns:
-            yield from primitives(each, repeats * equation.params.get("length", 1))
+def primitives(equations: Iterable[Any], repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    """The innermost equations of these, and how often each runs."""
+    for equation in equations:
+        inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+        if not inner:
+            yield equation, repeats
+        for jaxpr in inner:
+            yield from primitives(jaxpr.eqns, repeats * equation.params.get("length", 1))
 
 
 def _operations(equation: Any) -> int:
@@ -82,7 +82,7 @@ def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
     own, seeded = {id(v) for v in (*params, *per_point)}, {id(key)}
     operations, code, own_work, seed_work, data_work = 0, 0, 0.0, 0.0, 0
     for equation in loss.jaxpr.eqns:
-        inner, inputs = list(primitives(equation)), set(map(id, equation.invars))
+        inner, inputs = list(primitives([equation])), set(map(id, equation.invars))
         work = sum(repeats * _work(each) for each, repeats in inner)
         operations += sum(repeats * _operations(each) for each, repeats in inner)
         code += sum(_operations(each) for each, _ in inner)
@@ -95,10 +95,9 @@ def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
         elif inputs & seeded:
             seeded.update(map(id, equation.outvars))
             seed_work += work
-    in_loss, in_others = ([e for top in j.eqns for e, _ in primitives(top)] for j in (loss, others))
-    every, in_step = in_loss + in_others, in_loss + in_others * tested
-    convolutions = [e for e in in_step if e.primitive.name == "conv_general_dilated"]
-    made = [v.aval for equation in every for v in equation.outvars]
+    in_loss, in_others = list(primitives(loss.eqns)), list(primitives(others.eqns))
+    in_step = in_loss + in_others if tested else in_loss
+    made = [v.aval for equation, _ in in_loss + in_others for v in equation.outvars]
     leaves = jax.tree.leaves(state)
     return Cost(
         operations=_BACKWARD * operations + 2 * len(leaves) + 10,
@@ -107,12 +106,10 @@ def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
         seed_work=seed_work,
         point_work=sum(_size(v.aval) for v in per_point),
         data_work=_BACKWARD * data_work,
-        measuring_work=sum(
-            repeats * _work(e) for top in others.jaxpr.eqns for e, repeats in primitives(top)
-        ),
+        measuring_work=sum(repeats * _work(equation) for equation, repeats in in_others),
         state_bytes=_bytes(state) + 32,
         peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
-        patch_bytes=max(map(patch_bytes, convolutions), default=0),
+        patch_bytes=max((patch_bytes(equation) for equation, _ in in_step), default=0),
     )
 
 
