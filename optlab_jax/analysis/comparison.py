@@ -200,7 +200,7 @@ def compare(
         name: requests.parse(problem, optimizer, axes, reported, rules)
         for name, (optimizer, axes) in entries.items()
     }
-    studies = {name: study(request) for name, request in asked.items()}
+    studies = dict(zip(asked, study(*asked.values()), strict=True))
     folder = _folder(store)
 
     def begin(stage: str, request: requests.Request, studied: Studied, name: str, *key: Any) -> Job:

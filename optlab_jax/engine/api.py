@@ -59,7 +59,7 @@ def sweep(
     rules = requests.Rules(steps, tol, atol, hold, test_every, record_every)
     request = requests.parse(problem, optimizer, axes, seeds, rules)
     with executor_for(client) as executor:
-        return Job(request, study(request), executor, store).run(progress)
+        return Job(request, study(request)[0], executor, store).run(progress)
 
 
 def open_store(path: str | os.PathLike[str]) -> "xr.Dataset":

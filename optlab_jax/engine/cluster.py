@@ -13,7 +13,7 @@ from optlab_jax.engine.layout import Batch, Hardware, Layout, hardware
 from optlab_jax.engine.programs import Compiler, Programs
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.tiles import Report, run_batch
-from optlab_jax.engine.tracing import TracedRun
+from optlab_jax.engine.tracing import TracedProblem, TracedRun
 
 try:
     import cloudpickle
@@ -34,6 +34,7 @@ class _Parcel:
         self.settings, self._contents = settings, contents
         self._lock, self._compiler = threading.Lock(), Compiler()
         self._sweep: tuple[Request, Mapping[int, Layout]] | None = None
+        self._problems: dict[Any, TracedProblem] = {}
         self._programs: dict[int, Programs] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,7 +45,7 @@ class _Parcel:
             # Opened only now, under the caller's settings: float64 arrays would otherwise shrink.
             request, layouts = self._sweep = self._sweep or cloudpickle.loads(self._contents)
             if group not in self._programs:
-                run = TracedRun(request, request.grid.groups()[group])
+                run = TracedRun(request, request.grid.groups()[group], self._problems)
                 self._programs[group] = Programs(request, run, layouts[group], self._compiler)
             return self._programs[group]
 

@@ -16,7 +16,7 @@ from optlab_jax.engine.local import Local
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.survey import Cost, survey
 from optlab_jax.engine.table import Table, columns_of
-from optlab_jax.engine.tracing import TracedRun
+from optlab_jax.engine.tracing import TracedProblem, TracedRun
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,11 +24,17 @@ if TYPE_CHECKING:
 Studied = list[tuple[Cost, TracedRun]]
 
 
-def study(request: Request) -> Studied:
-    """Price and trace each group, or refuse one that cannot run."""
-    groups = request.grid.groups()
-    costs = [survey(request, group) for group in groups]
-    return [(cost, TracedRun(request, group)) for cost, group in zip(costs, groups, strict=True)]
+def study(*requests: Request) -> list[Studied]:
+    """Price and trace each group, or refuse one that cannot run.
+
+    The requests have one problem and the same rules. Optimizers share what is traced of it.
+    """
+    prices: dict[Any, Cost] = {}
+    problems: dict[Any, TracedProblem] = {}
+    return [
+        [(survey(r, group, prices), TracedRun(r, group, problems)) for group in r.grid.groups()]
+        for r in requests
+    ]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """A traced run, vmapped and compiled for a tile."""
 
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -85,18 +84,22 @@ class Programs:
         self._traced = {
             "advance": run.advance(layout, request.rules),
             "start": run.start,
+            "prime": run.prime,
             "finish": run.finish,
         }
+        self._efforts = {name: xla.effort(layout, self._seconds(name)) for name in self._traced}
         self.steps_a_call = 1  # `tiles` keeps this at what takes a fraction of a second
 
     def prepare(self, device: Any) -> None:
-        """Begin to compile all three side by side, the slowest first."""
+        """Begin to compile them all side by side, the slowest first."""
         for name in self._traced:
             self.get(name, self.layout.width, device)
 
     def get(self, name: str, width: int, device: Any) -> Future[Callable[..., Any]]:
         """Begin to compile `name` for tiles of `width` runs, unless that has begun."""
-        compiler, key = self._compiler, (self._traced[name].call, self.layout, width, device)
+        compiler, shared = self._compiler, self.layout.shared
+        tile = shared, shared == "seeds" and self.layout.points, width
+        key = self._traced[name].call, tile, self._efforts[name], device
         with compiler.lock:
             if key not in compiler.futures:
                 compiler.futures[key] = compiler.pool.submit(self._build, name, width, device)
@@ -109,6 +112,8 @@ class Programs:
         if name == "advance":
             tests = rules.steps // rules.test_every if rules.can_converge else 0
             return self.layout.total_seconds(rules.steps + 1, inside + tests)
+        if name == "prime":
+            return self.layout.total_seconds(1, 0)
         calls = 1 + outside * (name == "finish")  # each also takes the loss, on a minibatch
         return self.layout.total_seconds(3 + calls, calls)
 
@@ -144,10 +149,11 @@ class Programs:
         return lower(_one_by_one(traced.call, axes, width))
 
     def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
+        traced = self._traced[name]
         with requests.applied(self.request.settings):
             with self._compiler.lowering:
-                constants = [self._compiler.place(x, device) for x in self._traced[name].constants]
+                constants = [self._compiler.place(x, device) for x in traced.constants]
                 lowered = self._lower(name, constants, width, device)
-            jaxpr, seconds = self._traced[name].jaxpr, self._seconds(name)
-            executable = xla.compiled(lowered, jaxpr, self.layout, seconds, device)
-            return functools.partial(executable, constants)
+            executable = xla.compiled(lowered, traced.jaxpr, self._efforts[name], device)
+        axes = list(traced.args[0])  # those that it was traced with
+        return lambda point, *args: executable(constants, {k: point[k] for k in axes}, *args)

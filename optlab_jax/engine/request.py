@@ -147,6 +147,10 @@ class Request:
         optimizer = self.optimizers[group.optimizer].build(values)
         return self.problem.build(values), optax.with_extra_args_support(optimizer)
 
+    def problem_of(self, group: Group) -> tuple[int, ...]:
+        """Groups for which this is the same differ in their optimizer alone."""
+        return tuple(i for name, i in group.static.items() if self.problem.takes(name))
+
     @property
     def example_point(self) -> dict[str, float]:
         """A point to trace with. As Python floats, axis values adapt to the parameters' dtype."""

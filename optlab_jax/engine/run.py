@@ -70,9 +70,13 @@ class Run:
 
     def start(self) -> State:
         params = jax.tree.map(jnp.asarray, self.problem.init(self._key(0)))
-        opt_state = jax.tree.map(jnp.asarray, self.optimizer.init(trained(params)))
+        opt_state = self.prime(params)
         error = self._error(params, lambda: self.problem.loss(params, self._key(1)))
         return State(params, opt_state, error, jnp.int32(0), jnp.int32(RUNNING))
+
+    def prime(self, params: Params) -> Any:
+        """The optimizer's first state."""
+        return jax.tree.map(jnp.asarray, self.optimizer.init(trained(params)))
 
     def _error(self, params: Params, loss: Callable[[], Any]) -> jax.Array:
         return _real(loss() if self.problem.error is None else self.problem.error(params))
@@ -116,9 +120,11 @@ class Run:
             opt_state = _select(running, opt_state, state.opt_state)
         return state._replace(params=_select(running, params, state.params), opt_state=opt_state)
 
-    def _measure(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
-        metrics = jax.tree.map(_real, self.problem.measure(state.params, state.opt_state))
-        return {"final_loss": _real(self.problem.loss(state.params, self._key(t + 1))), **metrics}
+    def _measure(self, state: State, t: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """The error; and the loss and the metrics."""
+        error, metrics = jax.tree.map(_real, self.problem.assess(state.params, state.opt_state))
+        loss = _real(self.problem.loss(state.params, self._key(t + 1)))
+        return loss if error is None else error, {"final_loss": loss, **metrics}
 
     def advance(
         self, state: State, t: jax.Array, until: jax.Array
@@ -143,7 +149,7 @@ class Run:
             return t, state, {}
 
         def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
-            return as_record(self._measure(state, t))
+            return as_record(self._measure(state, t)[1])
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
         first_slot = -(-t // every)
@@ -164,10 +170,9 @@ class Run:
 
     def finish(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
         """The results of a run that has stopped, with the loss on the minibatch of step t."""
-        rules, measured = self.rules, self._measure(state, t)
-        loss = measured["final_loss"]
-        blown = ~(self._error(state.params, lambda: loss) <= BLOW_UP * jnp.abs(state.first_error))
-        sound = _is_finite((loss, trained(state.params))) & ~blown
+        rules, (error, measured) = self.rules, self._measure(state, t)
+        blown = ~(error <= BLOW_UP * jnp.abs(state.first_error))
+        sound = _is_finite((measured["final_loss"], trained(state.params))) & ~blown
         converged = state.streak >= rules.hold
         survived = sound & (state.stopped_at == rules.steps)
         held = jnp.where(converged, (rules.hold - 1) * rules.test_every, 0).astype(jnp.int32)

@@ -14,7 +14,7 @@ from optlab_jax import checks
 from optlab_jax.engine.grid import Group
 from optlab_jax.engine.request import Request
 from optlab_jax.engine.rewrites import patch_bytes
-from optlab_jax.problems.base import trained
+from optlab_jax.problems.base import Problem, trained
 
 _BACKWARD = 3  # a loss with its gradient costs about three losses
 _RANDOM = 40  # one random number costs about as much as this many additions
@@ -74,8 +74,8 @@ def _work(equation: Any) -> float:
     return size * (_RANDOM if name.startswith("random") or name == "sort" else 1)
 
 
-def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
-    """Price a step from `loss(key, params)` and `others(params, state)`, both as closed jaxprs."""
+def _cost(loss: Any, others: Any, tested: bool) -> Cost:
+    """Price a gradient from `loss(key, params)` and `others(params, state)`, as closed jaxprs."""
     from_point = [isinstance(const, jax.core.Tracer) for const in loss.consts]
     per_point = [v for v, traced in zip(loss.jaxpr.constvars, from_point, strict=True) if traced]
     key, *params = loss.jaxpr.invars
@@ -98,18 +98,30 @@ def _cost(loss: Any, others: Any, state: Any, tested: bool) -> Cost:
     in_loss, in_others = list(primitives(loss.eqns)), list(primitives(others.eqns))
     in_step = in_loss + in_others if tested else in_loss
     made = [v.aval for equation, _ in in_loss + in_others for v in equation.outvars]
-    leaves = jax.tree.leaves(state)
     return Cost(
-        operations=_BACKWARD * operations + 2 * len(leaves) + 10,
-        code=_BACKWARD * code + 2 * len(leaves) + 10,
-        own_work=_BACKWARD * own_work + 3 * sum(map(_size, leaves)) + 20,
+        operations=_BACKWARD * operations + 10,
+        code=_BACKWARD * code + 10,
+        own_work=_BACKWARD * own_work + 20,
         seed_work=seed_work,
         point_work=sum(_size(v.aval) for v in per_point),
         data_work=_BACKWARD * data_work,
         measuring_work=sum(repeats * _work(equation) for equation, repeats in in_others),
-        state_bytes=_bytes(state) + 32,
-        peak_bytes=4 * _bytes(state) + _bytes(made) + 32,
+        state_bytes=32,
+        peak_bytes=_bytes(made) + 32,
         patch_bytes=max((patch_bytes(equation) for equation, _ in in_step), default=0),
+    )
+
+
+def _updating(cost: Cost, state: Any) -> Cost:
+    """The price of a gradient, and of updating the parameters and the optimizer's state."""
+    leaves = jax.tree.leaves(state)
+    return dataclasses.replace(
+        cost,
+        operations=cost.operations + 2 * len(leaves),
+        code=cost.code + 2 * len(leaves),
+        own_work=cost.own_work + 3 * sum(map(_size, leaves)),
+        state_bytes=cost.state_bytes + _bytes(state),
+        peak_bytes=cost.peak_bytes + 4 * _bytes(state),
     )
 
 
@@ -123,31 +135,38 @@ def _require_scalar(name: str, value: Any, kind: Any = jnp.floating) -> None:
         )
 
 
-def survey(request: Request, group: Group) -> Cost:
-    """Refuse a group that cannot run or has a bad axis value; else say what its step costs."""
+def _survey_problem(problem: Problem, key: Any, params: Any, opt_state: Any, tested: bool) -> Cost:
+    loss, value = jax.make_jaxpr(lambda k, p: problem.loss(p, k), return_shape=True)(key, params)
+    _require_scalar("The loss", value)
+    others, (error, metrics) = jax.make_jaxpr(lambda *x: problem.assess(*x), return_shape=True)(
+        params, opt_state
+    )
+    if problem.error is not None:
+        _require_scalar("The error", error, None)
+    for name, metric in metrics.items():
+        if name in ("status", "steps", "final_loss", "loss"):
+            raise ValueError(f"The result has a variable {name!r} already. Rename the metric.")
+        _require_scalar(f"The metric {name!r}", metric, None)
+    return _cost(loss, others, tested)
+
+
+def survey(request: Request, group: Group, problems: dict[Any, Cost]) -> Cost:
+    """Refuse a group that cannot run or has a bad axis value; else say what its step costs.
+
+    `problems` keeps the price of each problem, for the other groups that have it.
+    """
     costs: list[Cost] = []
     deferred: list[tuple[checks.Deferred, str | None]] = []
+    which, tested = request.problem_of(group), request.rules.can_converge
 
     def look(point: dict[str, Any], key: jax.Array) -> list[jax.Array]:
         with checks.deferred() as found:
             problem, optimizer = request.build(group, point)
             params = jax.tree.map(jnp.asarray, problem.init(key))
             opt_state = optimizer.init(trained(params))
-        loss, value = jax.make_jaxpr(lambda k, p: problem.loss(p, k), return_shape=True)(
-            key, params
-        )
-        _require_scalar("The loss", value)
-        others, (error, metrics) = jax.make_jaxpr(
-            lambda p, s: (problem.error and problem.error(p), problem.measure(p, s)),
-            return_shape=True,
-        )(params, opt_state)
-        if problem.error is not None:
-            _require_scalar("The error", error, None)
-        for name, metric in metrics.items():
-            if name in ("status", "steps", "final_loss", "loss"):
-                raise ValueError(f"The result has a variable {name!r} already. Rename the metric.")
-            _require_scalar(f"The metric {name!r}", metric, None)
-        costs.append(_cost(loss, others, (params, opt_state), request.rules.can_converge))
+        if which not in problems or problem.measures_optimizer:
+            problems[which] = _survey_problem(problem, key, params, opt_state, tested)
+        costs.append(_updating(problems[which], (params, opt_state)))
         axis_of = {id(value): name for name, value in point.items()}
         deferred.extend((check, axis_of.get(id(check.value))) for check in found)
         return [check.value for check in found if id(check.value) not in axis_of]

@@ -60,10 +60,14 @@ class _Worker:
     def start(self) -> list[_Tile]:
         width, rows = self.layout.width, np.arange(len(self.seeds))
         self.programs.prepare(self.device)
-        parts = [
-            (rows[i : i + width], self._identity(rows[i : i + width], width)) for i in rows[::width]
-        ]
-        return [_Tile(part, who, self._program("start", width)(*who)) for part, who in parts]
+
+        def tile(part: np.ndarray) -> _Tile:
+            who = self._identity(part, width)
+            state = self._program("start", width)(*who)
+            opt_state = self._program("prime", width)(*who, state.params)
+            return _Tile(part, who, state._replace(opt_state=opt_state))
+
+        return [tile(rows[i : i + width]) for i in rows[::width]]
 
     def _measure(self, tile: _Tile, t: int, width: int) -> dict[str, np.ndarray]:
         state = self.programs.run.measured(tile.state)

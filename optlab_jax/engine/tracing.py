@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jax.interpreters import partial_eval
 
 from optlab_jax.engine import rewrites
@@ -20,7 +21,7 @@ from optlab_jax.engine.request import Request, Rules
 from optlab_jax.engine.run import Run, State
 from optlab_jax.problems.base import Problem, is_key
 
-_STEP = np.int32(0)
+_SEED, _STEP = np.uint32(0), np.int32(0)
 
 
 class Traced(NamedTuple):
@@ -64,44 +65,84 @@ def _unfolded(problem: Problem) -> Problem:
     return dataclasses.replace(problem, **changed)
 
 
-def _packed(state: State) -> State:
+def _packed(tree: Any) -> Any:
     """Tiles are repacked in NumPy, which cannot hold a key."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
 
 
-class TracedRun:
-    """A group's `start`, `advance` and `finish`. They serve any of its points and seeds."""
+def _kinds_of_key(tree: Any) -> Any:
+    return jax.tree.map(lambda x: is_key(x) and jax.random.key_impl(x), tree)
+
+
+def _unpacked(tree: Any, kinds: Any) -> Any:
+    return jax.tree.map(lambda x, k: jax.random.wrap_key_data(x, impl=k) if k else x, tree, kinds)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+class TracedProblem:
+    """`start` and `finish`, which optimizers share (`finish` unless a metric reads their state)."""
 
     def __init__(self, request: Request, group: Group) -> None:
-        self.request, self._group = request, group
-        self._who = request.example_point, np.uint32(0)
-        self._advances: dict[Calls, Traced] = {}
+        self._request, self._group = request, group
+        point = {k: x for k, x in request.example_point.items() if request.problem.takes(k)}
+        self._who = point, _SEED
+        self._finish: Traced | None = None
 
         def start(*who: Any) -> State:
             run = self._run(*who)
-            state = run.start()
-            self._keys = jax.tree.map(lambda x: is_key(x) and jax.random.key_impl(x), state)
-            self._measures_optimizer = run.problem.measures_optimizer
+            state = run.start()._replace(opt_state=None)
+            self.kinds = _kinds_of_key(state)
+            self.measures_optimizer = run.problem.measures_optimizer
             return _packed(state)
 
-        def finish(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
-            return self._run(point, seed).finish(self._unpacked(state), t)
-
         self.start = trace(start, *self._who, rewrite=_pruned)
-        self._state = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.start.result
-        )
-        self.finish = trace(finish, *self._who, self.measured(self._state), _STEP, rewrite=_pruned)
 
     def measured(self, state: State) -> State:
-        """What `finish` is given. Without their state, optimizers can share its program."""
-        return state if self._measures_optimizer else state._replace(opt_state=None)
+        """What `finish` is given."""
+        return state if self.measures_optimizer else state._replace(opt_state=None)
+
+    def finish(self, state: State, kinds: State) -> Traced:
+        def finish(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
+            return self._run(point, seed).finish(_unpacked(state, self.measured(kinds)), t)
+
+        if self._finish is None or self.measures_optimizer:
+            self._finish = trace(finish, *self._who, self.measured(state), _STEP, rewrite=_pruned)
+        return self._finish
+
+    def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
+        request, idle = self._request, optax.with_extra_args_support(optax.identity())
+        problem = request.problem.build(request.values(self._group, point))
+        return Run(problem, idle, request.rules, jax.random.key(seed))
+
+
+class TracedRun:
+    """A group's `start`, `prime`, `advance` and `finish`, for any of its points and seeds."""
+
+    def __init__(self, request: Request, group: Group, problems: dict[Any, TracedProblem]) -> None:
+        which = request.problem_of(group)
+        problem = problems[which] = problems.get(which) or TracedProblem(request, group)
+        self.request, self._group, self.measured = request, group, problem.measured
+        self._who = request.example_point, _SEED
+        self._advances: dict[Calls, Traced] = {}
+
+        def prime(point: Any, seed: jax.Array, params: Any) -> Any:
+            opt_state = self._run(point, seed).prime(_unpacked(params, problem.kinds.params))
+            self._kinds = problem.kinds._replace(opt_state=_kinds_of_key(opt_state))
+            return _packed(opt_state)
+
+        self.start, state = problem.start, _shapes(problem.start.result)
+        self.prime = trace(prime, *self._who, state.params, rewrite=_pruned)
+        self._state = state._replace(opt_state=_shapes(self.prime.result))
+        self.finish = problem.finish(self._state, self._kinds)
 
     def advance(self, layout: Layout, rules: Rules) -> Traced:
         calls = layout.calls(rules)
 
         def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: Any) -> Any:
-            run, state = self._run(point, seed), self._unpacked(state)
+            run, state = self._run(point, seed), _unpacked(state, self._kinds)
             if layout.unfolds:
                 run = dataclasses.replace(run, problem=_unfolded(run.problem))
             if calls == "each step":
@@ -124,9 +165,3 @@ class TracedRun:
     def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
         request = self.request
         return Run(*request.build(self._group, point), request.rules, jax.random.key(seed))
-
-    def _unpacked(self, state: State) -> State:
-        def leaf(x: Any, impl: Any) -> Any:
-            return jax.random.wrap_key_data(x, impl=impl) if impl and x is not None else x
-
-        return jax.tree.map(leaf, state, self._keys, is_leaf=lambda x: x is None)

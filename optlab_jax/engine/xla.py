@@ -5,7 +5,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -29,15 +29,25 @@ def can_deadlock(lowered: Any) -> bool:
     return bool(_BATCHED_LAPACK.search(lowered.as_text()))
 
 
-def _cpu_options(layout: Layout, seconds: float, text: str, sums: Sums) -> dict[str, Any]:
+class Effort(NamedTuple):
+    optimised: bool
+    threaded: bool  # whether there are cores without a tile
+
+
+def effort(layout: Layout, seconds: float) -> Effort:
+    """How to compile a program that will run for `seconds`."""
+    cores = layout.hardware.workers
+    return Effort(seconds >= _BRIEF * layout.compile_seconds, layout.tiles < cores)
+
+
+def _cpu_options(effort: Effort, text: str, sums: Sums) -> dict[str, Any]:
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     options["xla_cpu_prefer_vector_width"] = 512
-    if seconds < _BRIEF * layout.compile_seconds:  # slower code, compiled several times as fast
+    if not effort.optimised:  # slower code, compiled several times as fast
         options |= {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
     skipped = []
-    # Every core already has a tile; or a threaded FFT could deadlock as LAPACK does.
-    if layout.tiles >= layout.hardware.workers or "stablehlo.fft" in text:
+    if not effort.threaded or "stablehlo.fft" in text:  # an FFT could deadlock as LAPACK does
         options["xla_cpu_multi_thread_eigen"] = False
         skipped.append("cpu-parallel-task-assigner")
     if not sums.by_library:
@@ -66,14 +76,10 @@ def _alone(executable: Any) -> Callable[..., Any]:
     return call
 
 
-def compiled(
-    lowered: Any, jaxpr: Any, layout: Layout, seconds: float, device: Any
-) -> Callable[..., Any]:
-    """The executable for a tile that will run for `seconds`. The same text is compiled once."""
+def compiled(lowered: Any, jaxpr: Any, effort: Effort, device: Any) -> Callable[..., Any]:
+    """The executable for a tile. The same text is compiled once."""
     text = lowered.as_text()
-    options = (
-        _cpu_options(layout, seconds, text, sums_of(jaxpr)) if device.platform == "cpu" else {}
-    )
+    options = _cpu_options(effort, text, sums_of(jaxpr)) if device.platform == "cpu" else {}
     digest = hashlib.sha256((text + str(options)).encode()).digest()
     key = digest, lowered.in_tree, lowered.out_tree, device
     with _cache_lock:

@@ -1,6 +1,7 @@
 """What a task is: how to start, what to descend, and what to measure."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -17,6 +18,17 @@ class Variables(NamedTuple):
 
     params: Any  # what the optimizer trains
     state: Any  # what the loss replaces at each step
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A metric that shares its work with others, as accuracy shares the outputs with the loss."""
+
+    whole: Callable[..., Mapping[str, Any]]  # `whole(params, *names)` gives those, or else all
+    name: str
+
+    def __call__(self, params: Params) -> Any:
+        return self.whole(params, self.name)[self.name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,10 +110,18 @@ class Problem:
 
     def measure(self, params: Params, opt_state: Any) -> dict[str, Any]:
         """Every metric, by name."""
-        return {
-            name: metric(params, opt_state=opt_state) if _wants_state(metric) else metric(params)
-            for name, metric in (self.metrics or {}).items()
-        }
+        return {name: _read(f, params, opt_state) for name, f in (self.metrics or {}).items()}
+
+    def assess(self, params: Params, opt_state: Any) -> tuple[Any, dict[str, Any]]:
+        """The error, if there is one, and every metric, with the work that they share done once."""
+        once = functools.cache(lambda whole: whole(params))
+
+        def read(f: Callable[..., Any]) -> Any:
+            return once(f.whole)[f.name] if isinstance(f, Part) else _read(f, params, opt_state)
+
+        metrics = {name: read(metric) for name, metric in (self.metrics or {}).items()}
+        error = self.error
+        return error and (read(error) if isinstance(error, Part) else error(params)), metrics
 
     @property
     def measures_optimizer(self) -> bool:
@@ -119,6 +139,10 @@ def with_trained(params: Params, weights: Params) -> Params:
 
 def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _read(metric: Callable[..., Any], params: Params, opt_state: Any) -> Any:
+    return metric(params, opt_state=opt_state) if _wants_state(metric) else metric(params)
 
 
 def _wants_state(metric: Callable[..., Any]) -> bool:

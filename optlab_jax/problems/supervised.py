@@ -11,7 +11,7 @@ import optax
 
 from optlab_jax import checks
 from optlab_jax.problems import data, models
-from optlab_jax.problems.base import Problem
+from optlab_jax.problems.base import Part, Problem
 
 EVALUATION_BATCH = 512
 
@@ -81,18 +81,20 @@ def _mean(score: Score, outputs: jax.Array, targets: jax.Array) -> jax.Array:
     return jnp.mean(score(outputs, targets), dtype=outputs.dtype)
 
 
-def _in_batches(mean_of: Score, inputs: jax.Array, targets: jax.Array) -> jax.Array:
-    """The mean over a whole split, with the memory of one batch."""
+def _in_batches(means_of: Any, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+    """Means over a whole split, with the memory of one batch."""
     n, size = len(inputs), EVALUATION_BATCH
     if n <= 2 * size:
-        return mean_of(inputs, targets)
+        return means_of(inputs, targets)
 
-    def batch(start: Any, length: int) -> jax.Array:
+    def batch(start: Any, length: int) -> dict[str, jax.Array]:
         rows = (jax.lax.dynamic_slice_in_dim(x, start, length) for x in (inputs, targets))
-        return mean_of(*rows) * length
+        return {name: mean * length for name, mean in means_of(*rows).items()}
 
-    total = jax.lax.map(lambda i: batch(i * size, size), jnp.arange(n // size)).sum()
-    return (total + (batch(n - n % size, n % size) if n % size else 0)) / n
+    sums = jax.lax.map(lambda i: batch(i * size, size), jnp.arange(n // size))
+    totals = {name: each.sum() for name, each in sums.items()}
+    rest = batch(n - n % size, n % size) if n % size else {}
+    return {name: (total + rest.get(name, 0)) / n for name, total in totals.items()}
 
 
 def from_flax(
@@ -161,17 +163,15 @@ def from_flax(
         outputs, next_state = apply(params, inputs, jax.random.fold_in(key, 2**31), True)
         return _mean(scores["loss"], outputs, targets), next_state
 
-    def evaluate(split: str, score: Score, params: Any) -> jax.Array:
-        def mean_of(inputs: jax.Array, targets: jax.Array) -> jax.Array:
-            return _mean(score, apply(params, inputs, jax.random.key(0), False)[0], targets)
+    def evaluate(split: str, params: Any, *names: str) -> dict[str, jax.Array]:
+        def means_of(inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+            outputs = apply(params, inputs, jax.random.key(0), False)[0]
+            return {name: _mean(scores[name], outputs, targets) for name in names or scores}
 
-        return _in_batches(mean_of, *held[split])
+        return _in_batches(means_of, *held[split])
 
-    metrics = {
-        f"{split}_{name}": functools.partial(evaluate, split, score)
-        for split in held
-        for name, score in scores.items()
-    }
+    passes = {split: functools.partial(evaluate, split) for split in held}
+    metrics = {f"{split}_{name}": Part(passes[split], name) for split in held for name in scores}
     return Problem(
         init,
         lambda params, key: loss_and_state(params, key)[0],

@@ -78,7 +78,7 @@ def test_a_loop_in_the_loss_costs_time_to_run_but_not_to_compile():
 
         problem = ol.Problem(lambda key: jnp.eye(3), loss)
         asked = request.parse(problem, ol.sgd(0.1), None, 1, request.Rules(1))
-        return survey(asked, asked.grid.groups()[0])
+        return survey(asked, asked.grid.groups()[0], {})
 
     short, long = priced(2), priced(200)
     assert long.code == short.code and long.operations > 50 * short.operations
