@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.stats
 import xarray as xr
 from numpy.typing import ArrayLike
+from scipy import special  # scipy.stats takes most of a second to import
 
 _RESAMPLES = 200, 2000  # between these, as many as make `_DRAWS` draws
 _DRAWS = 10**8
@@ -52,17 +52,13 @@ def bootstrap(values: ArrayLike, statistic: Callable[..., Any] = np.mean) -> Est
         value = float(statistic(values, axis=-1))
         if n < 2:
             return Estimate(value, -np.inf, np.inf)
-        resampled = scipy.stats.bootstrap(
-            (np.arange(n),),
-            lambda seeds, axis: statistic(
-                np.moveaxis(values[..., seeds], -2 if seeds.ndim > 1 else 0, 0), axis=-1
-            ),
-            n_resamples=int(np.clip(_DRAWS // values.size, *_RESAMPLES)),
-            batch=max(1, 10**6 // values.size),
-            method="percentile",
-            rng=0,
-        ).bootstrap_distribution
-    tail = scipy.stats.norm.cdf(np.sqrt(n / (n - 1)) * scipy.stats.t.ppf(0.025, n - 1))
+        rng, batch = np.random.default_rng(0), max(1, 10**6 // values.size)
+        count = int(np.clip(_DRAWS // values.size, *_RESAMPLES))
+        draws = (rng.integers(n, size=(min(batch, count - i), n)) for i in range(0, count, batch))
+        resampled = np.concatenate(
+            [statistic(np.moveaxis(values[..., seeds], -2, 0), axis=-1) for seeds in draws]
+        )
+    tail = special.ndtr(np.sqrt(n / (n - 1)) * special.stdtrit(n - 1, 0.025))
     low, high = (
         float(
             np.quantile(np.where(np.isnan(resampled), worst, resampled), q, method="inverted_cdf")
@@ -102,8 +98,12 @@ def paired(first: ArrayLike, second: ArrayLike) -> Estimate:
 def share(flags: ArrayLike) -> Estimate:
     """The share of runs that are true, with Wilson's interval."""
     flags = np.asarray(flags, bool)
-    test = scipy.stats.binomtest(int(flags.sum()), flags.size)
-    return Estimate(float(test.statistic), *map(float, test.proportion_ci(method="wilson")))
+    if not flags.size:
+        raise ValueError("A share needs at least one run.")
+    value, weight = float(flags.mean()), float(special.ndtri(0.975)) ** 2 / flags.size
+    middle, half = value + weight / 2, (weight * (value * (1 - value) + weight / 4)) ** 0.5
+    low, high = (middle - half) / (1 + weight), (middle + half) / (1 + weight)
+    return Estimate(value, low if flags.any() else 0.0, 1.0 if flags.all() else high)
 
 
 def slope(values: xr.DataArray, dim: str) -> Estimate:

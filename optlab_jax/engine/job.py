@@ -87,9 +87,9 @@ class Job:
                 mask, cost, machine, rules.can_converge, common
             )
             self._batches += layout.batches(i, mask, chosen, rules.can_converge)
-            run.advance(chosen, rules)  # a step that cannot be traced is refused before any run
             if len(self._layouts) == 1:
                 executor.prepare(request, run, chosen)
+            run.advance(chosen, rules)  # a step that cannot be traced is refused before any run
 
     def run(self, progress: bool | str) -> "xr.Dataset":
         table, store = self._table, self._store

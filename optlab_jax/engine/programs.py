@@ -55,7 +55,7 @@ class Compiler:
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(3, "optlab-compile")
         self.lock = threading.Lock()
-        self.lowering = threading.Lock()  # it holds the GIL: in turns, the first is ready sooner
+        self.gil = threading.Lock()  # for tracing and lowering: in turns, the first is done sooner
         self.futures: dict[Any, Future[Callable[..., Any]]] = {}
         self._placed: dict[Any, tuple[Any, jax.Array]] = {}
 
@@ -81,8 +81,10 @@ class Programs:
     ) -> None:
         self.request, self.run, self.layout, self._compiler = request, run, layout, compiler
         self.calls = layout.calls(request.rules)
+        with compiler.gil:
+            advance = run.advance(layout, request.rules)
         self._traced = {
-            "advance": run.advance(layout, request.rules),
+            "advance": advance,
             "start": run.start,
             "prime": run.prime,
             "finish": run.finish,
@@ -151,7 +153,7 @@ class Programs:
     def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
         traced = self._traced[name]
         with requests.applied(self.request.settings):
-            with self._compiler.lowering:
+            with self._compiler.gil:
                 constants = [self._compiler.place(x, device) for x in traced.constants]
                 lowered = self._lower(name, constants, width, device)
             executable = xla.compiled(lowered, traced.jaxpr, self._efforts[name], device)

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import scipy.stats
 import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 
 import optlab_jax as ol
 
@@ -37,3 +39,11 @@ def test_slope_and_share():
     slope = ol.stats.slope(values, "x")
     assert slope.low < 0.7 < slope.high < slope.low + 0.05
     assert ol.stats.share([False] * 16) == pytest.approx((0, 0, 0.1936), abs=1e-4)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=200))
+def test_the_interval_of_a_share_is_wilsons(flags):
+    right = scipy.stats.binomtest(sum(flags), len(flags)).proportion_ci(method="wilson")
+    found = ol.stats.share(flags)
+    assert found == pytest.approx((np.mean(flags), *right), abs=1e-12)
+    assert 0 <= found.low <= found.value <= found.high <= 1
