@@ -84,16 +84,15 @@ def trainer(problem, optimizer, read):
 
 def monitoring():
     costs = []
-    for tokens, width in ((8, 32), (32, 96)):
+    for tokens, width, rounds in ((8, 32, 200), (32, 96, 20)):
         data = rng.random((512, tokens * 8)), rng.integers(0, 10, 512)
         problem = ol.from_flax(
             ol.networks.Transformer(10, tokens, 2, width, 4 * width), data, batch_size=32
         )
         adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-        plain, watched = race(
-            trainer(problem, adam, id), trainer(problem, ol.monitor(adam), ol.readings), rounds=6
-        )
-        costs.append(f"{watched / plain - 1:+.0%}")
+        loops = trainer(problem, adam, id), trainer(problem, ol.monitor(adam), ol.readings)
+        plain, watched = np.transpose([list(map(seconds, loops)) for _ in range(rounds)])
+        costs.append(f"{np.median(watched / plain) - 1:+.0%}")  # single rounds differ by as much
     row("`monitor`, read every 100 steps: transformer of width 32, 96", *costs)
 
 

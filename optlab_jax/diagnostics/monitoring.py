@@ -119,13 +119,12 @@ def _norms(xp: Any, squares: list[Any]) -> dict[str, Any]:
 
 
 def _spread(xp: Any, leaves: list[Any]) -> dict[str, Any]:
-    steps = xp.concatenate([xp.ravel(leaf) for leaf in leaves])
-    if xp is np:
-        steps = steps[~(steps < 0)]
-        values = [f(steps) if steps.size else np.nan for f in (np.min, np.median, np.max)]
-    else:  # traced arrays cannot shrink
-        quantiles = jnp.nanquantile(jnp.where(steps < 0, jnp.nan, steps), jnp.array([0, 0.5, 1]))
-        values = list(jnp.where(jnp.isnan(steps).any(), jnp.nan, quantiles))
+    # Sorted, the steps that are not yet known come first, and any NaN last.
+    steps = xp.sort(xp.concatenate([xp.float32([_NONE_YET]), *map(xp.ravel, leaves)]))
+    last = len(steps) - 1
+    first = xp.minimum(xp.searchsorted(steps, xp.float32(0)), last)
+    middle = steps[(first + last) // 2] / 2 + steps[(first + last + 1) // 2] / 2
+    values = xp.where(steps[last] >= 0, xp.asarray([steps[first], middle, steps[last]]), xp.nan)
     return {f"effective_step_{k}": v for k, v in zip(("min", "median", "max"), values, strict=True)}
 
 

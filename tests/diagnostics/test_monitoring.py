@@ -7,6 +7,8 @@ import optax
 import pytest
 from flax import nnx
 from helpers import run_updates
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import optlab_jax as ol
 
@@ -107,6 +109,20 @@ def test_without_parameters_before_a_step_and_with_odd_leaves():
     gradients = {"w": 2 * params["w"], "n": np.zeros((), jax.dtypes.float0), "f": None}
     found = ol.readings(optimizer.update(gradients, state)[1])
     assert "update_to_weight" not in found and spread(found) == pytest.approx([0.05] * 3, rel=1e-4)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from([0.0, 0.5, 2.0, 8.0, np.nan]), min_size=1, max_size=6))
+def test_the_spread_is_numpys_over_the_coordinates_with_a_gradient(sizes):
+    gradient, optimizer = np.float32(sizes), ol.monitor(ol.adam(1.0))
+    state = optimizer.update(gradient, optimizer.init(jnp.ones(len(sizes))))[1]
+    steps = 1 / gradient[gradient != 0]
+    right = np.quantile(steps, [0, 0.5, 1]) if steps.size else [np.nan] * 3
+    np.testing.assert_allclose(spread(jax.jit(ol.readings)(state)), right, rtol=1e-4)
+    if np.isnan(right[0]):
+        assert "effective_step_median" not in ol.readings(state)
+    else:
+        assert spread(ol.readings(state)) == pytest.approx(right, rel=1e-4)
 
 
 def test_inside_an_nnx_optimizer():
