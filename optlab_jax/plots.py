@@ -130,7 +130,9 @@ def comparison(result: xr.Dataset) -> Figure:
             right.plot(np.array(list(rates))[lost > 0], score[lost > 0], "x", color="0.2", ms=9)
     for ax, (title, variable) in zip(left, curves.items(), strict=True):
         positive = "accuracy" not in title and bool(result[variable].min() > 0)
-        label(ax, f"Tuned runs: {text(title)}", "step", text(title), "y" * positive)
+        rows = variable != "loss" and result.attrs.get("curve_rows")
+        sample = f", on at most {rows:,} rows" if rows else ""
+        label(ax, f"Tuned runs: {text(title)}", "step", text(title) + sample, "y" * positive)
     positive = not higher and bool(result["trial_score"].min() > 0)
     label(right, "Tuning (× marks failed runs)", "learning rate", text(tuned), "x" + "y" * positive)
     return figure

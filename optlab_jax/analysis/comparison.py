@@ -151,6 +151,7 @@ def compare(
     train_loss: float | None = None,
     test_every: int | None = None,
     record_every: int | None = None,
+    curve_rows: int | None = 1024,
     store: str | os.PathLike[str] | None = None,
     client: Any = None,
     progress: bool = True,
@@ -171,6 +172,8 @@ def compare(
             training loss. A run that does not get there has failed.
         test_every: how often `train_loss` is tested; by default, 200 times in `steps`.
         record_every: how often the learning curves are recorded; by default, 20 times in `steps`.
+        curve_rows: if a split has over twice this many rows, the curves use a fixed sample of so
+            many from each. None uses all, as tuning and the reported figures always do.
         store, client, progress: as in `sweep`.
         show: whether to print the table.
 
@@ -190,7 +193,9 @@ def compare(
         train_loss = checks.number("train_loss", train_loss, checks.NON_NEGATIVE)
         test_every = max(1, steps // _TESTS_A_RUN) if test_every is None else test_every
     record_every = max(1, steps // _RECORDS) if record_every is None else record_every
-    rules = requests.Rules(steps, None, train_loss, 1, test_every or 1, record_every)
+    if curve_rows is not None and not problem.exceeds(2 * checks.count("curve_rows", curve_rows)):
+        curve_rows = None  # a sample would not repay compiling its program
+    rules = requests.Rules(steps, None, train_loss, 1, test_every or 1, record_every, curve_rows)
     needed = {metric, "validation_loss", *problem.chance}
     entries = {
         str(name): (entry, None) if hasattr(entry, "update") or callable(entry) else tuple(entry)

@@ -28,6 +28,8 @@ def failure(result: xr.Dataset, chance: Mapping[str, float]) -> xr.DataArray:
         curve = result["train_loss_history" if whole else "loss"]
         start, best = curve.isel(step=0, drop=True), curve.fillna(float("inf")).min("step")
         end = result["train_loss" if whole else "final_loss"]
+        if whole and "curve_rows" in result.attrs:  # a sample can lack the rows of largest loss
+            end = curve.isel(step=-1, drop=True)
         relapsed = (best < start - abs(start) / 4) & (end > (start + best) / 2)
         verdicts["spike"] = relapsed | (end > start + abs(start))
     converged = result["status"] == "converged"

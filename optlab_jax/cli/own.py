@@ -54,6 +54,7 @@ def sweep(
     tol: float | None = None,
     hold: int = 1,
     record_every: int | None = None,
+    curve_rows: int | None = None,
     float64: bool = False,
     store: str | None = None,
     scheduler: str | None = None,
@@ -73,6 +74,7 @@ def sweep(
         tol: stop a run when its error has fallen to this share of its start.
         hold: for how many steps in a row it must have.
         record_every: how often to record the loss and the metrics.
+        curve_rows: on how many rows of each split; by default, all.
         float64: compute in float64.
         store: a folder that keeps finished runs; the same command then resumes.
         scheduler: the address of a Dask scheduler whose workers do the runs.
@@ -89,7 +91,7 @@ def sweep(
     with _client(scheduler) as client:
         result = ol.sweep(
             problem, chosen, grid, seeds=seeds, steps=steps, tol=tol, hold=hold,  # type: ignore[arg-type]
-            record_every=record_every, store=store, client=client,
+            record_every=record_every, curve_rows=curve_rows, store=store, client=client,
         )  # fmt: skip
     (path,) = ol.results.save(*destination, result)
     print(ol.results.table(sweep_rows(result)), f"Wrote {path}", sep="\n")
@@ -104,6 +106,7 @@ def compare(
     tuning_seeds: int = 4,
     metric: str | None = None,
     train_loss: float | None = None,
+    curve_rows: int | None = 1024,
     float64: bool = False,
     store: str | None = None,
     scheduler: str | None = None,
@@ -124,6 +127,7 @@ def compare(
         tuning_seeds: how many other seeds choose the settings.
         metric: what is tuned for; by default the validation accuracy or loss.
         train_loss: compare at this training loss, not at equal steps.
+        curve_rows: how many rows of a large split the learning curves use; None for all.
         float64: compute in float64.
         store: a folder that keeps finished runs; the same command then resumes.
         scheduler: the address of a Dask scheduler whose workers do the runs.
@@ -142,7 +146,7 @@ def compare(
     with _client(scheduler) as client:
         result = ol.compare(
             problem, chosen, seeds=seeds, steps=steps, tuning_seeds=tuning_seeds,  # type: ignore[arg-type]
-            metric=metric, train_loss=train_loss, store=store, client=client,
+            metric=metric, train_loss=train_loss, curve_rows=curve_rows, store=store, client=client,
         )  # fmt: skip
     paths = ol.results.save(*destination, result, ol.plots.comparison(result))
     print(f"Wrote {', '.join(map(str, paths))}")

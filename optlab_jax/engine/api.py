@@ -25,6 +25,7 @@ def sweep(
     progress: bool | str = True,
     atol: float | None = None,
     test_every: int = 1,
+    curve_rows: int | None = None,
 ) -> "xr.Dataset":
     """Run an optimizer on a problem at every point of a grid, for every seed.
 
@@ -44,6 +45,8 @@ def sweep(
         progress: whether to show a progress bar, or a title for it.
         atol: a run has also converged when its error is at most `atol`.
         test_every: how often to test the error, for one that costs more than a step.
+        curve_rows: record a `from_flax` problem's metrics on a fixed sample of this many rows of
+            each larger split. The final metrics still use every row.
 
     Returns:
         A Dataset over the axes and `seed`, with `status`, `steps`, `final_loss` and each metric;
@@ -56,7 +59,7 @@ def sweep(
     >>> result.steps.dims, bool((result.status == "converged").all())
     (('kappa', 'seed'), True)
     """
-    rules = requests.Rules(steps, tol, atol, hold, test_every, record_every)
+    rules = requests.Rules(steps, tol, atol, hold, test_every, record_every, curve_rows)
     request = requests.parse(problem, optimizer, axes, seeds, rules)
     with executor_for(client) as executor:
         return Job(request, study(request)[0], executor, store).run(progress)

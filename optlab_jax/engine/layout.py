@@ -73,7 +73,7 @@ class Layout:
         return machine.is_cpu and self.cost.patch_bytes > machine.cache_bytes
 
     def calls(self, rules: Rules) -> Calls:
-        """Records that are few are made by `finish`, so that `advance` need not compile them."""
+        """Records that are few are made between calls, so that `advance` need not compile them."""
         if self.steps_singly:
             return "each step"
         trips = 3 * rules.records * self.tiles * self.hardware.call_seconds

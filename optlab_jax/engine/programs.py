@@ -89,6 +89,8 @@ class Programs:
             "prime": run.prime,
             "finish": run.finish,
         }
+        self.recorder = "finish" if run.record is run.finish or self.calls == "seldom" else "record"
+        self._traced[self.recorder] = getattr(run, self.recorder)
         self._efforts = {name: xla.effort(layout, self._seconds(name)) for name in self._traced}
         self.steps_a_call = 1  # `tiles` keeps this at what takes a fraction of a second
 
@@ -116,7 +118,7 @@ class Programs:
             return self.layout.total_seconds(rules.steps + 1, inside + tests)
         if name == "prime":
             return self.layout.total_seconds(1, 0)
-        calls = 1 + outside * (name == "finish")  # each also takes the loss, on a minibatch
+        calls = 1 + outside * (name == self.recorder)  # each also takes the loss, on a minibatch
         return self.layout.total_seconds(3 + calls, calls)
 
     def _lower(self, name: str, constants: list[jax.Array], width: int, device: Any) -> Any:

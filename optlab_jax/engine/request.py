@@ -47,6 +47,7 @@ class Rules:
     hold: int = 1
     test_every: int = 1
     record_every: int | None = None
+    curve_rows: int | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -54,8 +55,9 @@ class Rules:
             "hold": checks.count("hold", self.hold),
             "test_every": checks.count("test_every", self.test_every),
         }
-        if self.record_every is not None:
-            checked["record_every"] = checks.count("record_every", self.record_every)
+        for name in ("record_every", "curve_rows"):
+            if (value := getattr(self, name)) is not None:
+                checked[name] = checks.count(name, value)
         for name in ("tol", "atol"):
             if (value := getattr(self, name)) is not None:
                 if not isinstance(value := checks.number(name, value, checks.NON_NEGATIVE), float):
@@ -67,6 +69,8 @@ class Rules:
             raise ValueError(
                 "`hold` and `test_every` say how a tolerance is tested. Set `tol` too."
             )
+        if self.record_every is None and self.curve_rows is not None:
+            raise ValueError("`curve_rows` says how curves are recorded. Set `record_every` too.")
 
     @property
     def can_converge(self) -> bool:
@@ -78,7 +82,7 @@ class Rules:
 
     @property
     def unrecorded(self) -> "Rules":
-        return dataclasses.replace(self, record_every=None)
+        return dataclasses.replace(self, record_every=None, curve_rows=None)
 
     @property
     def recorded_steps(self) -> np.ndarray:

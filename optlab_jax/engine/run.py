@@ -120,11 +120,16 @@ class Run:
             opt_state = _select(running, opt_state, state.opt_state)
         return state._replace(params=_select(running, params, state.params), opt_state=opt_state)
 
-    def _measure(self, state: State, t: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def _measure(self, state: State, t: jax.Array, rows: int | None = None) -> tuple[Any, Any]:
         """The error; and the loss and the metrics."""
-        error, metrics = jax.tree.map(_real, self.problem.assess(state.params, state.opt_state))
+        assessed = self.problem.assess(state.params, state.opt_state, rows)
+        error, metrics = jax.tree.map(_real, assessed)
         loss = _real(self.problem.loss(state.params, self._key(t + 1)))
         return loss if error is None else error, {"final_loss": loss, **metrics}
+
+    def record(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
+        """The loss and the metrics, as their curves have them."""
+        return self._measure(state, t, self.rules.curve_rows)[1]
 
     def advance(
         self, state: State, t: jax.Array, until: jax.Array
@@ -149,7 +154,7 @@ class Run:
             return t, state, {}
 
         def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
-            return as_record(self._measure(state, t)[1])
+            return as_record(self.record(state, t))
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
         first_slot = -(-t // every)

@@ -208,7 +208,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Table, dict[str, Any]]:
     coords = manifest["coords"]
     optimizers, seeds = coords.pop("optimizer", None), np.array(coords.pop("seed"))
     grid = Grid(optimizers, {name: Axis(v, np.array(v)) for name, v in coords.items()}, seeds)
-    rules = Rules(**{f.name: manifest["sweep"][f.name] for f in dataclasses.fields(Rules)})
+    rules = Rules(**{f.name: manifest["sweep"].get(f.name) for f in dataclasses.fields(Rules)})
     table = Table(grid, rules, {name: Column(*c) for name, c in manifest["columns"].items()})
     Store(folder, table).load()
     return table, manifest["attrs"]

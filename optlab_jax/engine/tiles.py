@@ -69,10 +69,10 @@ class _Worker:
 
         return [tile(rows[i : i + width]) for i in rows[::width]]
 
-    def _measure(self, tile: _Tile, t: int, width: int) -> dict[str, np.ndarray]:
+    def _measure(self, name: str, tile: _Tile, t: int, width: int) -> dict[str, np.ndarray]:
         state = self.programs.run.measured(tile.state)
-        results = self._program("finish", width)(*tile.identity, state, np.int32(t))
-        return {name: np.asarray(column)[: len(tile.rows)] for name, column in results.items()}
+        results = self._program(name, width)(*tile.identity, state, np.int32(t))
+        return {key: np.asarray(column)[: len(tile.rows)] for key, column in results.items()}
 
     def advance(self, tile: _Tile, t: int, end: int, width: int) -> tuple[_Tile, int]:
         """Move a tile from step t towards `end`, in one call that is short enough to wait for."""
@@ -84,7 +84,8 @@ class _Worker:
         elif every is not None:
             until = min(until, t + every - t % every)
             if t % every == 0:
-                for name, column in as_record(self._measure(tile, t, width)).items():
+                measured = self._measure(self.programs.recorder, tile, t, width)
+                for name, column in as_record(measured).items():
                     self.histories[name][tile.rows, t // every] = column
         began = time.perf_counter()
         reached, state, records = program(*tile.identity, tile.state, np.int32(t), np.int32(until))
@@ -116,7 +117,7 @@ class _Worker:
                 "`tol` is a share of the starting error, but that is negative. Give the Problem"
                 " an `error` that is 0 at the solution and positive elsewhere."
             )
-        columns = self._measure(tile, self.rules.steps, self.layout.width)
+        columns = self._measure("finish", tile, self.rules.steps, self.layout.width)
         for name, history in self.histories.items():
             reached = self.rules.recorded_steps <= np.asarray(state.stopped_at)[: len(rows), None]
             columns[name] = np.where(reached, history[rows], np.nan)

@@ -83,13 +83,13 @@ def _shapes(tree: Any) -> Any:
 
 
 class TracedProblem:
-    """`start` and `finish`, which optimizers share (`finish` unless a metric reads their state)."""
+    """What optimizers share: `start`; and `finish` and `record`, unless those read their state."""
 
     def __init__(self, request: Request, group: Group) -> None:
         self._request, self._group = request, group
         point = {k: x for k, x in request.example_point.items() if request.problem.takes(k)}
         self._who = point, _SEED
-        self._finish: Traced | None = None
+        self._measuring: dict[Any, Traced] = {}
 
         def start(*who: Any) -> State:
             run = self._run(*who)
@@ -104,13 +104,16 @@ class TracedProblem:
         """What `finish` is given."""
         return state if self.measures_optimizer else state._replace(opt_state=None)
 
-    def finish(self, state: State, kinds: State) -> Traced:
-        def finish(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
-            return self._run(point, seed).finish(_unpacked(state, self.measured(kinds)), t)
+    def measuring(self, method: Callable[..., Any], state: State, kinds: State) -> Traced:
+        """`Run.finish` or `Run.record`, for a state of these shapes and kinds of key."""
 
-        if self._finish is None or self.measures_optimizer:
-            self._finish = trace(finish, *self._who, self.measured(state), _STEP, rewrite=_pruned)
-        return self._finish
+        def measure(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
+            return method(self._run(point, seed), _unpacked(state, self.measured(kinds)), t)
+
+        if method not in self._measuring or self.measures_optimizer:
+            args = *self._who, self.measured(state), _STEP
+            self._measuring[method] = trace(measure, *args, rewrite=_pruned)
+        return self._measuring[method]
 
     def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
         request, idle = self._request, optax.with_extra_args_support(optax.identity())
@@ -119,7 +122,7 @@ class TracedProblem:
 
 
 class TracedRun:
-    """A group's `start`, `prime`, `advance` and `finish`, for any of its points and seeds."""
+    """A group's `start`, `prime`, `advance`, `record` and `finish`, for any point and seed."""
 
     def __init__(self, request: Request, group: Group, problems: dict[Any, TracedProblem]) -> None:
         which = request.problem_of(group)
@@ -136,7 +139,9 @@ class TracedRun:
         self.start, state = problem.start, _shapes(problem.start.result)
         self.prime = trace(prime, *self._who, state.params, rewrite=_pruned)
         self._state = state._replace(opt_state=_shapes(self.prime.result))
-        self.finish = problem.finish(self._state, self._kinds)
+        self.finish = self.record = problem.measuring(Run.finish, self._state, self._kinds)
+        if request.rules.curve_rows is not None:
+            self.record = problem.measuring(Run.record, self._state, self._kinds)
 
     def advance(self, layout: Layout, rules: Rules) -> Traced:
         calls = layout.calls(rules)

@@ -22,10 +22,14 @@ class Variables(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A metric that shares its work with others, as accuracy shares the outputs with the loss."""
+    """A metric over `rows` of data that shares its pass with others, as accuracy does with loss.
 
-    whole: Callable[..., Mapping[str, Any]]  # `whole(params, *names)` gives those, or else all
+    `whole(params, *names, rows=None)` gives those metrics, or else all, over at most `rows`.
+    """
+
+    whole: Callable[..., Mapping[str, Any]]
     name: str
+    rows: int
 
     def __call__(self, params: Params) -> Any:
         return self.whole(params, self.name)[self.name]
@@ -112,9 +116,11 @@ class Problem:
         """Every metric, by name."""
         return {name: _read(f, params, opt_state) for name, f in (self.metrics or {}).items()}
 
-    def assess(self, params: Params, opt_state: Any) -> tuple[Any, dict[str, Any]]:
-        """The error, if there is one, and every metric, with the work that they share done once."""
-        once = functools.cache(lambda whole: whole(params))
+    def assess(
+        self, params: Params, opt_state: Any, rows: int | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """The error, if any, and every metric, in one pass over each split or `rows` of it."""
+        once = functools.cache(lambda whole: whole(params, rows=rows))
 
         def read(f: Callable[..., Any]) -> Any:
             return once(f.whole)[f.name] if isinstance(f, Part) else _read(f, params, opt_state)
@@ -122,6 +128,10 @@ class Problem:
         metrics = {name: read(metric) for name, metric in (self.metrics or {}).items()}
         error = self.error
         return error and (read(error) if isinstance(error, Part) else error(params)), metrics
+
+    def exceeds(self, rows: int) -> bool:
+        """Whether a metric would be an estimate over so many rows."""
+        return any(isinstance(f, Part) and f.rows > rows for f in (self.metrics or {}).values())
 
     @property
     def measures_optimizer(self) -> bool:

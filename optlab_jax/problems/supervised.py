@@ -81,6 +81,14 @@ def _mean(score: Score, outputs: jax.Array, targets: jax.Array) -> jax.Array:
     return jnp.mean(score(outputs, targets), dtype=outputs.dtype)
 
 
+def _sample(split: tuple[jax.Array, ...], rows: int | None) -> tuple[jax.Array, ...]:
+    """At most `rows` of a split: always the same, and at random, since it may be sorted."""
+    if rows is None or rows >= len(split[0]):
+        return split
+    chosen = np.sort(np.random.default_rng(0).choice(len(split[0]), rows, replace=False))
+    return tuple(x[chosen] for x in split)
+
+
 def _in_batches(means_of: Any, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
     """Means over a whole split, with the memory of one batch."""
     n, size = len(inputs), EVALUATION_BATCH
@@ -163,15 +171,19 @@ def from_flax(
         outputs, next_state = apply(params, inputs, jax.random.fold_in(key, 2**31), True)
         return _mean(scores["loss"], outputs, targets), next_state
 
-    def evaluate(split: str, params: Any, *names: str) -> dict[str, jax.Array]:
+    def evaluate(split: str, params: Any, *names: str, rows: int | None = None) -> Any:
         def means_of(inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
             outputs = apply(params, inputs, jax.random.key(0), False)[0]
             return {name: _mean(scores[name], outputs, targets) for name in names or scores}
 
-        return _in_batches(means_of, *held[split])
+        return _in_batches(means_of, *_sample(held[split], rows))
 
     passes = {split: functools.partial(evaluate, split) for split in held}
-    metrics = {f"{split}_{name}": Part(passes[split], name) for split in held for name in scores}
+    metrics = {
+        f"{split}_{name}": Part(passes[split], name, len(inputs))
+        for split, (inputs, _) in held.items()
+        for name in scores
+    }
     return Problem(
         init,
         lambda params, key: loss_and_state(params, key)[0],

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optlab_jax as ol
-from optlab_jax.engine import layout, xla
+from optlab_jax.engine import layout, programs, xla
 
 
 def by_hand(problem, optimizer, seed, steps, tol=None, hold=1, test_every=1):
@@ -241,6 +241,32 @@ def test_a_repeated_call_compiles_nothing_and_sees_changed_data(monkeypatch):
         assert final() == pytest.approx(9)
     scale[0] = 2.0
     assert final() == pytest.approx(18)
+
+
+@pytest.mark.parametrize("reads_state", [False, True])
+def test_optimizers_share_a_problems_programs_and_problems_do_not(reads_state, monkeypatch):
+    def problem(size, first):
+        metrics = {"kept": lambda w, opt_state: sum(map(jnp.sum, jax.tree.leaves(opt_state)))}
+        return ol.Problem(
+            lambda key: jnp.full(size, first),
+            lambda w, key: w @ w / 2,
+            metrics=metrics if reads_state else None,
+        )
+
+    built, build = [], programs.Programs._build
+    monkeypatch.setattr(
+        programs.Programs, "_build", lambda *args: built.append(args[1]) or build(*args)
+    )
+    optimizers = {"plain": ol.sgd, "heavy": functools.partial(ol.sgd, momentum=0.5)}
+    axes = {"size": [1, 3], "first": [1.0, 2.0], "learning_rate": [0.1, 0.5], "nesterov": [False]}
+    result = sweep(problem, optimizers, axes, seeds=1, steps=1).squeeze()
+    right = result["size"] * (result["first"] * (1 - result.learning_rate)) ** 2 / 2
+    assert abs(result.final_loss - right).max() < 1e-6
+    assert (built.count("start"), built.count("finish")) == (2, 4 if reads_state else 2)
+    if reads_state:
+        assert (
+            result.kept == (result.optimizer == "heavy") * result["size"] * result["first"]
+        ).all()
 
 
 def test_programs_that_differ_only_in_which_axis_they_use_are_kept_apart():
