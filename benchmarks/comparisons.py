@@ -1,6 +1,6 @@
 """`compare` against the same tuning and runs written by hand, each in a fresh process.
 
-    python benchmarks/comparisons.py [EXAMPLE ...]
+    python benchmarks/comparisons.py [EXAMPLE:STEPS ...]
 
 The hand-written versions are spared what `compare` adds: curves, failures and intervals.
 """
@@ -18,7 +18,7 @@ from timing import headings, python, row, seconds
 import optlab_jax as ol
 from optlab_jax.problems.base import trained, with_trained
 
-STEPS = {"regression": 2000, "convnet": 500, "characters": 400}
+CASES = "regression:2000", "convnet:500", "characters:400", "characters:2000"
 SEEDS, TUNING_SEEDS = np.arange(16), np.arange(100, 104)
 
 
@@ -78,19 +78,17 @@ CONTENDERS = {
 }
 
 
-def main(names=()):
-    headings("example", "`compare`", "a jitted step in a loop", "one `vmap`")
-    for name in names or STEPS:
-        ours, *others = (float(python(__file__, "--one", name, c)) for c in CONTENDERS)
-        row(name, f"{ours:.0f} s", *(f"{t:.0f} s ({t / ours:.1f}x)" for t in others))
+def main(cases=()):
+    headings("example", "steps", "`compare`", "a jitted step in a loop", "one `vmap`")
+    for case in cases or CASES:
+        ours, *others = (float(python(__file__, "--one", case, c)) for c in CONTENDERS)
+        row(*case.split(":"), f"{ours:.0f} s", *(f"{t:.0f} s ({t / ours:.1f}x)" for t in others))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        name, contender = sys.argv[2:]
+        (name, steps), contender = sys.argv[2].split(":"), CONTENDERS[sys.argv[3]]
         example = runpy.run_path(str(Path(__file__).parents[1] / f"docs/examples/{name}.py"))
-        print(
-            seconds(CONTENDERS[contender], example["problem"], example["optimizers"], STEPS[name])
-        )
+        print(seconds(contender, example["problem"], example["optimizers"], int(steps)))
     else:
         main(sys.argv[1:])
