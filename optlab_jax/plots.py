@@ -131,7 +131,7 @@ def comparison(result: xr.Dataset) -> Figure:
     for ax, (title, variable) in zip(left, curves.items(), strict=True):
         positive = "accuracy" not in title and bool(result[variable].min() > 0)
         rows = variable != "loss" and result.attrs.get("curve_rows")
-        sample = f", on at most {rows:,} rows" if rows else ""
+        sample = f"\n(on at most {rows:,} rows)" if rows else ""
         label(ax, f"Tuned runs: {text(title)}", "step", text(title) + sample, "y" * positive)
     positive = not higher and bool(result["trial_score"].min() > 0)
     label(right, "Tuning (× marks failed runs)", "learning rate", text(tuned), "x" + "y" * positive)
