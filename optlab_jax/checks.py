@@ -64,7 +64,7 @@ def number(name: str, value: Any, allowed: Range = FINITE) -> Scalar:
         return value
     try:
         known = np.asarray(float(value) if np.ndim(value) == 0 else value, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"`{name}` must be {allowed.text}, but is {value!r}.") from None
     bad = ~(np.isfinite(known) & (known >= allowed.low) & (known <= allowed.high))
     if bad.any():

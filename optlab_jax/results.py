@@ -94,7 +94,7 @@ def _text(value: float | str | None) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Rows of text in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
 def combine(**parts: "xr.Dataset") -> "xr.Dataset":

@@ -173,7 +173,9 @@ def measure(
     _, decays = probe.derivative(huge, 0.0, _filled(firsts, 1), by_nu=1.0)
     held = jax.tree.map(_before_decay, nus, list(map(_second, decays)))
     _, intakes = probe.derivative(held, 1.0, still)
-    steps, _ = probe.derivative(held, 1.0, list(map(_steady, memories, decays, intakes)))
+    steps, _ = probe.derivative(
+        held, 1.0, list(map(_steady, memories, decays, intakes, strict=True))
+    )
     if (path := adam_leaf(before)) is None:
         return steps, None
     now, late = (

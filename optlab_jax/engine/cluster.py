@@ -89,7 +89,7 @@ class Cluster:
         runs: list[TracedRun],
         layouts: Mapping[int, Layout],
         batches: list[Batch],
-    ) -> Generator[Report, None, None]:
+    ) -> Generator[Report]:
         """Yield the reports of each task as it ends, and at least one each heartbeat."""
         client, workers = self._client, max(x.hardware.workers for x in layouts.values())
         contents = cloudpickle.dumps((request, layouts))

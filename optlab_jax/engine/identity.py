@@ -40,12 +40,17 @@ def fingerprints(request: Request, group: Group) -> dict[str, str]:
             problem = dataclasses.replace(problem, metrics=None)
         params = jax.tree.map(jnp.asarray, problem.init(key))
         error = problem.error and problem.error(params)
-        return params, problem.loss(params, key), error, problem.measure(params, None)
+        return (
+            params,
+            problem.evaluate(params, key, step=1, run_key=key)[0],
+            error,
+            problem.measure(params, None),
+        )
 
     def step(point: dict[str, Any], key: jax.Array) -> Any:
         run = Run(*request.build(group, point), request.rules, key)
         state = run.start()
-        _, params, opt_state = run.update(state.params, state.opt_state, key)
+        _, params, opt_state = run.update(state.params, state.opt_state, jnp.int32(1))
         return params, opt_state, run.problem.measure(params, opt_state)
 
     args = request.example_point, jax.eval_shape(jax.random.key, 0)

@@ -47,7 +47,7 @@ class Local:
         runs: list[TracedRun],
         layouts: Mapping[int, Layout],
         batches: list[Batch],
-    ) -> Generator[Report, None, None]:
+    ) -> Generator[Report]:
         """Yield the workers' reports: the first at once, then at least one each heartbeat."""
         compiler, places = self._compiler, devices()
         programs = {i: Programs(request, runs[i], x, compiler) for i, x in layouts.items()}

@@ -26,7 +26,12 @@ def _seed_by_seed(call: Callable[..., Any], axes: tuple[int | None, ...], points
             return jax.tree.map(lambda x: x.reshape(len(x) // points, points, *x.shape[1:]), tree)
 
         one_seed = jax.vmap(call, (None, 0, None, *axes[3:]), axis_size=points)
-        args = constants, folded(point, 0), seeds[::points], *map(folded, rest, axes[3:])
+        args = (
+            constants,
+            folded(point, 0),
+            seeds[::points],
+            *map(folded, rest, axes[3:], strict=False),
+        )
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.vmap(one_seed, axes)(*args))
 
     return tile
@@ -137,7 +142,7 @@ class Programs:
         # The constants, the point, the seed, the state and two steps, or the first few of them.
         own = [None if shared == x else 0 for x in ("point", "seed")]
         axes = (None, *own, 0, None, None)[: 1 + len(traced.args)]
-        shapes = list(map(tiled, traced.args, axes[1:]))
+        shapes = list(map(tiled, traced.args, axes[1:], strict=False))
 
         def lower(tile: Callable[..., Any]) -> Any:
             # Unused arguments stay, so that the text says which arguments are used.

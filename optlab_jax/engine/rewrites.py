@@ -110,7 +110,7 @@ def _by_rows(first: jax.Array, second: jax.Array, **how: Any) -> jax.Array:
         options = {name: how[name] for name in ("precision", "preferred_element_type")}
         return lax.optimization_barrier(jnp.matmul(lax.optimization_barrier(a.mT), b, **options))
 
-    (a, rows), (b, columns) = map(stack, (first, second), summed, batch)
+    (a, rows), (b, columns) = map(stack, (first, second), summed, batch, strict=False)
     # JAX transposes a weight's gradient next, which undoes the second form's transposition.
     cheaper = a.shape[-1] * (a.shape[-2] + b.shape[-1]) < b.shape[-2] * b.shape[-1]
     return (product(a, b) if cheaper else product(b, a).mT).reshape(*a.shape[:-2], *rows, *columns)

@@ -68,10 +68,13 @@ class Run:
     def _key(self, t: Any) -> jax.Array:
         return jax.random.fold_in(self.key, t)
 
+    def loss(self, params: Params, t: Any) -> jax.Array:
+        return self.problem.evaluate(params, self._key(t), step=jnp.int32(t), run_key=self.key)[0]
+
     def start(self) -> State:
         params = jax.tree.map(jnp.asarray, self.problem.init(self._key(0)))
         opt_state = self.prime(params)
-        error = self._error(params, lambda: self.problem.loss(params, self._key(1)))
+        error = self._error(params, lambda: self.loss(params, 1))
         return State(params, opt_state, error, jnp.int32(0), jnp.int32(RUNNING))
 
     def prime(self, params: Params) -> Any:
@@ -81,16 +84,16 @@ class Run:
     def _error(self, params: Params, loss: Callable[[], Any]) -> jax.Array:
         return _real(loss() if self.problem.error is None else self.problem.error(params))
 
-    def update(self, params: Params, opt_state: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
+    def update(self, params: Params, opt_state: Any, t: Any) -> tuple[jax.Array, Any, Any]:
         """One optimizer step: the loss before it, and the parameters and state after."""
-        loss, grads, moved = self.problem.gradient(params, key)
+        loss, grads, moved = self.problem.gradient(params, self._key(t), step=t, run_key=self.key)
         updates, opt_state = self.optimizer.update(
             grads,
             opt_state,
             trained(params),
             value=loss,
             grad=grads,
-            value_fn=lambda weights: self.problem.loss(with_trained(params, weights), key),
+            value_fn=lambda weights: self.loss(with_trained(params, weights), t),
         )
         return loss, with_trained(moved, optax.apply_updates(trained(params), updates)), opt_state
 
@@ -112,7 +115,7 @@ class Run:
 
     def step(self, state: State, t: jax.Array) -> State:
         """Judge the parameters after t steps and, unless the run stops there, take the next."""
-        loss, params, opt_state = self.update(state.params, state.opt_state, self._key(t + 1))
+        loss, params, opt_state = self.update(state.params, state.opt_state, t + 1)
         params, opt_state = _cast_like((params, opt_state), (state.params, state.opt_state))
         state = self._judge(t, state, loss)
         running = state.stopped_at == RUNNING
@@ -124,7 +127,7 @@ class Run:
         """The error; and the loss and the metrics."""
         assessed = self.problem.assess(state.params, state.opt_state, rows)
         error, metrics = jax.tree.map(_real, assessed)
-        loss = _real(self.problem.loss(state.params, self._key(t + 1)))
+        loss = _real(self.loss(state.params, t + 1))
         return loss if error is None else error, {"final_loss": loss, **metrics}
 
     def record(self, state: State, t: jax.Array) -> dict[str, jax.Array]:

@@ -128,7 +128,7 @@ class Store:
                     runs = piece["runs"]  # reading it checks the archive's CRC
                 found = [index.get_indexer(runs[name]) for name, index in indexes.items()]
                 columns = {n: runs[n] for n in runs.dtype.names if n in self._table.columns}
-            except (PermissionError, MemoryError):
+            except PermissionError, MemoryError:
                 raise
             except Exception as error:  # damage can surface as nearly any error of zipfile or NumPy
                 message = f"{path} is damaged ({error}). Its runs count as not yet done."

@@ -136,7 +136,9 @@ def _require_scalar(name: str, value: Any, kind: Any = jnp.floating) -> None:
 
 
 def _survey_problem(problem: Problem, key: Any, params: Any, opt_state: Any, tested: bool) -> Cost:
-    loss, value = jax.make_jaxpr(lambda k, p: problem.loss(p, k), return_shape=True)(key, params)
+    loss, value = jax.make_jaxpr(
+        lambda k, p: problem.evaluate(p, k, step=1, run_key=k)[0], return_shape=True
+    )(key, params)
     _require_scalar("The loss", value)
     others, (error, metrics) = jax.make_jaxpr(lambda *x: problem.assess(*x), return_shape=True)(
         params, opt_state

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-Params = Any
+from optlab_jax.signatures import call_with, open_names
+
+type Params = Any  # a pytree of arrays
 
 
 class Variables(NamedTuple):
@@ -41,10 +42,12 @@ class Problem:
 
     Args:
         init: `init(key) -> params`.
-        loss: `loss(params, key) -> scalar`. It draws its minibatch or noise from `key`.
+        loss: `loss(params, key) -> scalar`. It draws its minibatch or noise from `key`. If it
+            names `step` it gets that too, 1 for the first update; and if it names `run_key`, a
+            key that is the same at every step of a run.
         error: `error(params) -> scalar`, 0 or more: what `tol` is tested on, in place of the loss.
-        metrics: `{name: fn(params) -> scalar}`. A function that has a parameter named `opt_state`
-            is also given the optimizer's state.
+        metrics: `{name: fn(params) -> scalar or array}`. A function that has a parameter named
+            `opt_state` is also given the optimizer's state.
         chance: `{metric: value}`, what a model that ignores its input scores. By it, `compare`
             recognises a run that has collapsed.
 
@@ -57,12 +60,12 @@ class Problem:
     """
 
     init: Callable[[jax.Array], Params]
-    loss: Callable[[Params, jax.Array], Any]
+    loss: Callable[..., Any]
     error: Callable[[Params], Any] | None = None
     metrics: Mapping[str, Callable[..., Any]] | None = None
     _: dataclasses.KW_ONLY
     chance: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    loss_and_state: Callable[[Variables, jax.Array], tuple[Any, Any]] | None = None
+    loss_and_state: Callable[..., tuple[Any, Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.metrics or {}, Mapping):
@@ -76,7 +79,7 @@ class Problem:
     def with_state(
         cls,
         init: Callable[[jax.Array], Variables],
-        loss_and_state: Callable[[Variables, jax.Array], tuple[Any, Any]],
+        loss_and_state: Callable[..., tuple[Any, Any]],
         error: Callable[[Variables], Any] | None = None,
         metrics: Mapping[str, Callable[..., Any]] | None = None,
         *,
@@ -87,22 +90,33 @@ class Problem:
         `init` returns `Variables(params, state)`, every other function is given those, and
         `loss_and_state(variables, key)` returns the loss and the next state.
         """
+
+        @functools.wraps(loss_and_state)  # so that it names the same arguments
+        def loss(variables: Variables, key: jax.Array, *args: Any, **named: Any) -> Any:
+            return loss_and_state(variables, key, *args, **named)[0]
+
         return cls(
             lambda key: Variables(*init(key)),
-            lambda variables, key: loss_and_state(variables, key)[0],
+            loss,
             error,
             metrics,
             chance=chance or {},
             loss_and_state=loss_and_state,
         )
 
-    def gradient(self, params: Params, key: jax.Array) -> tuple[jax.Array, Params, Params]:
+    def evaluate(self, params: Params, key: jax.Array, **context: Any) -> tuple[Any, Any]:
+        """The loss, and the next state or None. Of `step` and `run_key`, it gets those it names."""
+        if self.loss_and_state is None:
+            return call_with(self.loss, params, key, **context), None
+        return call_with(self.loss_and_state, params, key, **context)
+
+    def gradient(
+        self, params: Params, key: jax.Array, **context: Any
+    ) -> tuple[jax.Array, Params, Params]:
         """The loss, its gradient by the trained parameters, and `params` with its next state."""
 
         def objective(weights: Params) -> tuple[Any, Any]:
-            if self.loss_and_state is None:
-                return self.loss(with_trained(params, weights), key), None
-            return self.loss_and_state(with_trained(params, weights), key)
+            return self.evaluate(with_trained(params, weights), key, **context)
 
         differentiate = jax.value_and_grad(objective, has_aux=True, allow_int=True)
         (value, state), grads = differentiate(trained(params))
@@ -114,7 +128,10 @@ class Problem:
 
     def measure(self, params: Params, opt_state: Any) -> dict[str, Any]:
         """Every metric, by name."""
-        return {name: _read(f, params, opt_state) for name, f in (self.metrics or {}).items()}
+        return {
+            name: call_with(f, params, opt_state=opt_state)
+            for name, f in (self.metrics or {}).items()
+        }
 
     def assess(
         self, params: Params, opt_state: Any, rows: int | None = None
@@ -123,11 +140,12 @@ class Problem:
         once = functools.cache(lambda whole: whole(params, rows=rows))
 
         def read(f: Callable[..., Any]) -> Any:
-            return once(f.whole)[f.name] if isinstance(f, Part) else _read(f, params, opt_state)
+            if isinstance(f, Part):
+                return once(f.whole)[f.name]
+            return call_with(f, params, opt_state=opt_state)
 
         metrics = {name: read(metric) for name, metric in (self.metrics or {}).items()}
-        error = self.error
-        return error and (read(error) if isinstance(error, Part) else error(params)), metrics
+        return None if self.error is None else read(self.error), metrics
 
     def exceeds(self, rows: int) -> bool:
         """Whether a metric would be an estimate over so many rows."""
@@ -135,7 +153,7 @@ class Problem:
 
     @property
     def measures_optimizer(self) -> bool:
-        return any(_wants_state(metric) for metric in (self.metrics or {}).values())
+        return any("opt_state" in open_names(metric) for metric in (self.metrics or {}).values())
 
 
 def trained(params: Params) -> Params:
@@ -149,11 +167,3 @@ def with_trained(params: Params, weights: Params) -> Params:
 
 def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _read(metric: Callable[..., Any], params: Params, opt_state: Any) -> Any:
-    return metric(params, opt_state=opt_state) if _wants_state(metric) else metric(params)
-
-
-def _wants_state(metric: Callable[..., Any]) -> bool:
-    return "opt_state" in inspect.signature(metric).parameters
