@@ -21,10 +21,13 @@ from .optimizers import rmsprop as rmsprop
 from .optimizers import sgd as sgd
 from .problems.base import Problem as Problem
 from .problems.base import Variables as Variables
+from .problems.losses import from_loss as from_loss
 from .problems.supervised import from_flax as from_flax
 from .results import Claim as Claim
+from .trained import Trained as Trained
 from .transforms import TraceWithCountState as TraceWithCountState
 from .transforms import ema as ema
+from .transforms import round_unbiased as round_unbiased
 from .transforms import scale_by_adam as scale_by_adam
 from .transforms import scale_by_rms as scale_by_rms
 from .transforms import trace as trace
