@@ -25,15 +25,15 @@ class Variables(NamedTuple):
 class Part:
     """A metric over `rows` of data that shares its pass with others, as accuracy does with loss.
 
-    `whole(params, *names, rows=None)` gives those metrics, or else all, over at most `rows`.
+    `whole(params, rows=None, step=1)` gives them all, over at most `rows`, after `step` updates.
     """
 
     whole: Callable[..., Mapping[str, Any]]
     name: str
     rows: int
 
-    def __call__(self, params: Params) -> Any:
-        return self.whole(params, self.name)[self.name]
+    def __call__(self, params: Params, step: Any = 1) -> Any:
+        return self.whole(params, step=step)[self.name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Problem:
         error: `error(params) -> scalar`, 0 or more: what `tol` is tested on, in place of the loss.
         metrics: `{name: fn(params) -> scalar or array}`. A function that has a parameter named
             `opt_state` is also given the optimizer's state.
-        chance: `{metric: value}`, what a model that ignores its input scores. By it, `compare`
-            recognises a run that has collapsed.
+        chance: `{metric: value}`, what a model that ignores its input scores. A run that does
+            no better on any of them has collapsed, and `compare` says so.
 
     >>> problem = ol.Problem(
     ...     init=lambda key: jax.random.normal(key, (3,)),
@@ -134,10 +134,13 @@ class Problem:
         }
 
     def assess(
-        self, params: Params, opt_state: Any, rows: int | None = None
+        self, params: Params, opt_state: Any, rows: int | None = None, step: Any = 1
     ) -> tuple[Any, dict[str, Any]]:
-        """The error, if any, and every metric, in one pass over each split or `rows` of it."""
-        once = functools.cache(lambda whole: whole(params, rows=rows))
+        """The error, if any, and every metric, in one pass over each split or `rows` of it.
+
+        `step` is the number of updates so far, for a `from_loss` whose loss names it.
+        """
+        once = functools.cache(lambda whole: whole(params, rows=rows, step=step))
 
         def read(f: Callable[..., Any]) -> Any:
             if isinstance(f, Part):

@@ -1,108 +1,115 @@
-"""`from_flax`: a model and arrays as a `Problem`."""
+"""`from_flax`: a model and arrays as a `Problem`, by way of `from_loss`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optlab_jax import checks
-from optlab_jax.problems import data, models
-from optlab_jax.problems.base import Part, Problem
-
-EVALUATION_BATCH = 512
-
-Score = Callable[[jax.Array, jax.Array], jax.Array]
+from optlab_jax.problems import data, freezing, models, tasks
+from optlab_jax.problems.base import Params, Problem, Variables
+from optlab_jax.problems.data import Batch, Split
+from optlab_jax.problems.losses import Sampling, from_loss
 
 
-def _logits(outputs: jax.Array) -> jax.Array:
-    """A single output is the logit of class 1 against class 0."""
-    if outputs.ndim == 1:
-        outputs = outputs[:, None]
-    if outputs.shape[-1] == 1:
-        outputs = jnp.concatenate([jnp.zeros_like(outputs), outputs], axis=-1)
-    return outputs
+def _plain(x: data.Array) -> data.Array:
+    return x.astype(np.float32) if x.dtype == bool else x
 
 
-def _cross_entropy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    logits = _logits(outputs)
-    if targets.shape == logits.shape:
-        return optax.softmax_cross_entropy(logits, targets)
-    # A mask in place of an index: the index's gradient is a scatter, which is slow under vmap.
-    chosen = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)
-    return -jnp.where(chosen, jax.nn.log_softmax(logits), 0.0).sum(-1)
+def _inputs(name: str, given: Any, first: Any, rows: int) -> Split:
+    inputs = data.tree(f"{name} inputs", given, first, rows)
+    if not hasattr(inputs, "shape"):
+        return inputs
+    inputs = _plain(inputs)
+    is_one_feature = inputs.ndim == 1 and inputs.dtype.kind not in "iu"
+    return inputs[:, None] if is_one_feature else inputs
 
 
-def _accuracy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    logits = _logits(outputs)
-    labels = targets.argmax(-1) if targets.shape == logits.shape else targets
-    return (logits.argmax(-1) == labels) & jnp.isfinite(logits.max(-1))
+def _targets(name: str, given: Any, first: Any) -> Split:
+    what = f"{name} targets"
+    if isinstance(given, Mapping) or (isinstance(given, tuple) and np.ndim(given[0]) > 0):
+        return data.tree(what, given, first)
+    targets = data.array(what, data.in_order_of(first, what, given), words=True)
+    return _plain(targets if isinstance(targets, jax.core.Tracer) else np.asarray(targets))
 
 
-class _Task(NamedTuple):
-    targets: dict[str, np.ndarray]
-    scores: dict[str, Score]  # "loss", and "accuracy" for a classifier
-    chance: dict[str, float]
+def _read(**given: Any) -> tuple[dict[str, Split], dict[str, Split]]:
+    """The inputs and the targets of each split that is not None."""
+    given = {name: x for name, x in given.items() if x is not None or name == "train"}
+    for name, split in given.items():
+        if not isinstance(split, tuple | list) or len(split) != 2:
+            raise TypeError(f"`{name}` must be a pair (inputs, targets).")
+    data.check_room(given)
+    inputs: dict[str, Split] = {}
+    targets: dict[str, Split] = {}
+    for name, (x, y) in given.items():
+        targets[name] = _targets(name, y, given["train"][1])
+        rows = data.length(targets[name])
+        inputs[name] = _inputs(name, x, given["train"][0], rows)
+        if data.length(inputs[name]) != rows:
+            raise ValueError(
+                f"`{name}` has {data.length(inputs[name])} inputs but {rows} targets. Make them as"
+                " long."
+            )
+        data.check_alike(f"{name} inputs", inputs[name], inputs["train"], same_shapes=True)
+    return inputs, targets
 
 
-def _classification(splits: data.Splits, outputs: Any, loss: Score) -> _Task:
-    shape = jax.eval_shape(_logits, outputs).shape[1:]
-    labels = {name: data.classes(name, targets, shape) for name, (_, targets) in splits.items()}
-    train = labels["train"] if labels["train"].dtype.kind == "i" else labels["train"].argmax(-1)
-    commonest = float(np.bincount(train.ravel()).max() / train.size)
-    return _Task(labels, {"loss": loss, "accuracy": _accuracy}, {"train_accuracy": commonest})
+def _refuse_gaps(kind: str, splits: Mapping[str, Split]) -> None:
+    for name, split in splits.items():
+        if gap := data.first_gap(f"{name} {kind}", split):
+            raise ValueError(f"{gap[1]}, but must be finite. Drop or fill such values.")
 
 
-def _task(loss: str | Score, splits: data.Splits, outputs: Any) -> _Task:
-    shape = outputs.shape[1:]
-    if loss == "cross_entropy":
-        return _classification(splits, outputs, _cross_entropy)
-    if loss == "squared_error":
-        values = {name: data.values(name, targets, shape) for name, (_, targets) in splits.items()}
-        variance = float(values["train"].var(axis=0, dtype=float).mean())
-        return _Task(values, {"loss": optax.squared_error}, {"train_loss": variance})
-    if not callable(loss):
-        known = checks.choices(loss, ["cross_entropy", "squared_error"])
-        raise ValueError(f"Unknown loss {loss!r}. {known} Or give a function (outputs, targets).")
-    train = splits["train"][1]
-    fits_logits = train.shape[1:] == shape[:-1] and shape and shape[-1] > 1
-    # A negative label is the user's own mark, as for padding.
-    if fits_logits and train.dtype.kind in "iu" and train.min() >= 0:
-        return _classification(splits, outputs, loss)
-    targets = {name: data.like_outputs(y, shape) for name, (_, y) in splits.items()}
-    return _Task(targets, {"loss": loss}, {})
+def _penalties(sown: models.Sown, names: str | Sequence[str] | None) -> list[tuple[str, str]]:
+    """Which of the values that the model sows are added to the loss."""
+    wanted = ["losses"] if names is None else [names] if isinstance(names, str) else list(names)
+    chosen = [place for place in sown if not set(wanted).isdisjoint(place)]
+    known = dict.fromkeys(name for place in sown for name in place)
+    if names is None:
+        for place in sown:
+            if place not in chosen and (
+                name := next((n for n in place if "loss" in n.lower()), "")
+            ):
+                raise ValueError(
+                    f"The model sows {name!r}. Pass sown_losses={name!r} to add that to the loss,"
+                    " or sown_losses=() to leave it out."
+                )
+    elif unknown := [name for name in wanted if name not in known]:
+        raise ValueError(f"The model sows no {unknown[0]!r}. {checks.choices(unknown[0], known)}")
+    return chosen
 
 
-def _mean(score: Score, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    outputs = outputs if outputs.dtype == jnp.float64 else outputs.astype(jnp.float32)
-    return jnp.mean(score(outputs, targets), dtype=outputs.dtype)
+def _divide(
+    network: models.Network, trainable: freezing.Trainable | None, example: Batch
+) -> tuple[Callable[[jax.Array], Variables], Callable[[Variables], Variables], Callable[..., Any]]:
+    """How a run gets its own variables, joins them with the shared ones, and keeps its state."""
+    if network.given is None and trainable is None:
+        return network.init, lambda own: own, lambda state: state
+    with jax.ensure_compile_time_eval():
+        whole = data.on_device(network.given or network.init(jax.random.key(0)))
+
+    def next_state(state: Params) -> Params:
+        return network.apply(whole._replace(state=state), example, jax.random.key(0), True).state
+
+    paths = (
+        freezing.trained_paths(whole.params, trainable),
+        freezing.changing_paths(next_state, whole.state),
+    )
+    frozen = freezing.part(whole, paths, keep=False)
+    given = network.given and freezing.part(whole, paths)
+
+    def init(key: jax.Array) -> Variables:
+        return freezing.part(given or network.init(key), paths)
+
+    return init, lambda own: freezing.join(frozen, own), lambda x: freezing.select(x, paths[1])
 
 
-def _sample(split: tuple[jax.Array, ...], rows: int | None) -> tuple[jax.Array, ...]:
-    """At most `rows` of a split: always the same, and at random, since it may be sorted."""
-    if rows is None or rows >= len(split[0]):
-        return split
-    chosen = np.sort(np.random.default_rng(0).choice(len(split[0]), rows, replace=False))
-    return tuple(x[chosen] for x in split)
-
-
-def _in_batches(means_of: Any, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-    """Means over a whole split, with the memory of one batch."""
-    n, size = len(inputs), EVALUATION_BATCH
-    if n <= 2 * size:
-        return means_of(inputs, targets)
-
-    def batch(start: Any, length: int) -> dict[str, jax.Array]:
-        rows = (jax.lax.dynamic_slice_in_dim(x, start, length) for x in (inputs, targets))
-        return {name: mean * length for name, mean in means_of(*rows).items()}
-
-    sums = jax.lax.map(lambda i: batch(i * size, size), jnp.arange(n // size))
-    totals = {name: each.sum() for name, each in sums.items()}
-    rest = batch(n - n % size, n % size) if n % size else {}
-    return {name: (total + rest.get(name, 0)) / n for name, total in totals.items()}
+def _widened(x: jax.Array) -> jax.Array:
+    return x if x.dtype == jnp.float64 or x.dtype.kind in "ibc" else x.astype(jnp.float32)
 
 
 def from_flax(
@@ -111,8 +118,12 @@ def from_flax(
     validation: Any = None,
     test: Any = None,
     *,
-    loss: str | Score = "cross_entropy",
+    loss: str | tasks.Loss = "cross_entropy",
     batch_size: int | None = None,
+    sampling: Sampling = "replacement",
+    augment: Callable[[Batch, jax.Array], Batch] | None = None,
+    trainable: freezing.Trainable | None = None,
+    sown_losses: str | Sequence[str] | None = None,
 ) -> Problem:
     """A Flax model and its data as a `Problem`.
 
@@ -120,12 +131,20 @@ def from_flax(
     carried along and never reach the optimizer.
 
     Args:
-        model: a Linen module, or a function from `nnx.Rngs` to an NNX module.
-        train, validation, test: `(inputs, targets)`, as arrays, lists or pandas objects. Each
-            gives the metrics `SPLIT_loss` and, for a classifier, `SPLIT_accuracy`.
+        model: a Linen module, or a function from `nnx.Rngs` to an NNX module. Or a model with the
+            weights that every seed starts from: a bound Linen module, or an NNX module.
+        train, validation, test: `(inputs, targets)`, as arrays, lists or pandas objects. Inputs may
+            be a pytree. Each gives the metrics `SPLIT_loss` and, for a classifier,
+            `SPLIT_accuracy`.
         loss: "cross_entropy", for labels that are integers, words or one-hot; "squared_error"; or
-            a function `(outputs, targets)`, whose result is averaged.
-        batch_size: how many examples each step draws, with replacement. None uses them all.
+            a function `(outputs, targets)`, whose result is averaged, and may come with an `aux`.
+        batch_size: how many examples a step takes. None takes them all.
+        sampling: "replacement" draws each batch anew, and "epochs" sees each row once an epoch.
+        augment: `augment(inputs, key)`, which is applied to each batch in training.
+        trainable: the weights to train, if not all: names of layers or weights, an NNX filter such
+            as `nnx.LoRAParam`, or a function `(path, weight)`. All runs share one copy of the rest.
+        sown_losses: the collections or names under which the model sows terms of the loss. By
+            default, "losses". With such terms, `SPLIT_data_loss` is the loss without them.
 
     Returns:
         A problem whose `error` is `train_loss`.
@@ -134,61 +153,55 @@ def from_flax(
     >>> [name for name in problem.metrics if name.endswith("accuracy")]
     ['train_accuracy', 'validation_accuracy', 'test_accuracy']
     """
-    network = models.adapt(model)
-    splits = data.read_splits(train=train, validation=validation, test=test)
-    size = len(splits["train"][0])
-    batch = size if batch_size is None else min(size, checks.count("batch_size", batch_size))
-    example = splits["train"][0][:1].copy()
+    inputs, targets = _read(train=train, validation=validation, test=test)
+    _refuse_gaps("inputs", inputs)
+    if not callable(loss):  # a user's own may mask them
+        _refuse_gaps("targets", targets)
+    if augment is not None and not callable(augment):
+        raise TypeError(f"`augment` must be a function (inputs, key), but is {augment!r}.")
+    example = data.on_device(jax.tree.map(lambda x: x[:1].copy(), inputs["train"]))
+    network = models.adapt(model, example)
+    init, join, own_state = _divide(network, trainable, example)
 
-    def probe(key: jax.Array) -> Any:
-        params, state = network.init(key, jnp.asarray(example))
-        return state, network.apply(params, state, jnp.repeat(example, 3, 0), key, False)[0]
+    def probe(batch: Batch) -> tuple[Params, models.Applied]:
+        own = init(key := jax.random.key(0))
+        applied = network.apply(join(own), batch, key, True)
+        outputs = network.apply(join(own), batch, key, False).outputs
+        return own.state, applied._replace(outputs=jax.tree.map(_widened, outputs))
 
-    state, outputs = jax.eval_shape(probe, jax.eval_shape(jax.random.key, 0))
-    if getattr(outputs, "shape", ())[:1] != (3,):
+    state, (outputs, _, sown) = jax.eval_shape(probe, data.shaped(example, 3))
+    if getattr(outputs, "shape", (3,))[:1] != (3,):
         raise ValueError(
-            f"The model must return one array with a row for each example. For 3 it gave {outputs}."
+            f"The model must return a row for each example. For 3 it gave {outputs.shape}."
         )
-    task = _task(loss, splits, outputs)
-    held = {
-        name: (jnp.asarray(x), jnp.asarray(task.targets[name])) for name, (x, _) in splits.items()
-    }
-    scores, has_state = task.scores, bool(jax.tree.leaves(state))
+    task, penalties = tasks.task(loss, targets, outputs), _penalties(sown, sown_losses)
+    has_state, empty = bool(jax.tree.leaves(state)), state
 
-    def init(key: jax.Array) -> Any:
-        variables = network.init(key, jnp.asarray(example))
-        return variables if has_state else variables.params
+    def objective(
+        params: Params, batch: Batch, key: jax.Array, training: bool, state: Params = empty
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        x, y = batch
+        if training and augment is not None:
+            x = augment(x, jax.random.fold_in(key, 2**31))
+        outputs, state, sown = network.apply(join(Variables(params, state)), x, key, training)
+        outputs = jax.tree.map(_widened, outputs)
+        value, aux = tasks.mean(task.loss, outputs, y)
+        if not isinstance(aux, Mapping):
+            return value, aux  # which `from_loss` refuses
+        ours: dict[str, Any] = {} if callable(loss) else {"weight": data.length(y)}
+        if task.classifies:
+            ours["accuracy"] = tasks.accuracy(outputs, y)
+        if penalties:
+            ours["data_loss"] = value
+            value += sum(jnp.mean(term) for place in penalties for term in sown.get(place, ()))
+        return value, ours | dict(aux) | ({"state": own_state(state)} if has_state else {})
 
-    def apply(params: Any, inputs: jax.Array, key: jax.Array, training: bool) -> Any:
-        weights, carried = params if has_state else (params, state)
-        return network.apply(weights, carried, inputs, key, training)
-
-    def loss_and_state(params: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        inputs, targets = held["train"]
-        if batch < size:
-            rows = jax.random.randint(key, (batch,), 0, size, jnp.int32)
-            inputs, targets = inputs[rows], targets[rows]
-        outputs, next_state = apply(params, inputs, jax.random.fold_in(key, 2**31), True)
-        return _mean(scores["loss"], outputs, targets), next_state
-
-    def evaluate(split: str, params: Any, *names: str, rows: int | None = None) -> Any:
-        def means_of(inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-            outputs = apply(params, inputs, jax.random.key(0), False)[0]
-            return {name: _mean(scores[name], outputs, targets) for name in names or scores}
-
-        return _in_batches(means_of, *_sample(held[split], rows))
-
-    passes = {split: functools.partial(evaluate, split) for split in held}
-    metrics = {
-        f"{split}_{name}": Part(passes[split], name, len(inputs))
-        for split, (inputs, _) in held.items()
-        for name in scores
-    }
-    return Problem(
-        init,
-        lambda params, key: loss_and_state(params, key)[0],
-        metrics["train_loss"],
-        metrics,
-        chance=task.chance,
-        loss_and_state=loss_and_state if has_state else None,
+    problem = from_loss(
+        objective,
+        init if has_state else lambda key: init(key).params,
+        **{name: (inputs[name], task.targets[name]) for name in inputs},
+        batch_size=batch_size,
+        sampling=sampling,
     )
+    names = {"accuracy": "train_accuracy", "loss": "train_data_loss" if penalties else "train_loss"}
+    return dataclasses.replace(problem, chance={names[k]: x for k, x in task.chance.items()})

@@ -20,7 +20,7 @@ Y = (X[:, :3] - 5).argmax(1).astype(np.int32)
 
 def scores(*args, **kwargs):
     problem = ol.from_flax(*args, **kwargs)
-    return {k: float(v) for k, v in problem.measure(problem.init(KEY), None).items()}
+    return {k: float(v) for k, v in problem.assess(problem.init(KEY), None)[1].items()}
 
 
 class WithTrain(nn.Module):
@@ -141,7 +141,7 @@ def test_images_and_token_sequences_train():
         ({"train": (X[:0], Y[:0])}, "no examples"),
         ({"train": X}, "a pair"),
         ({"batch_size": 0}, "`batch_size`"),
-        ({"model": nnx.Linear(4, 3, rngs=nnx.Rngs(0))}, "lambda rngs"),
+        ({"batch_size": 61}, "train has 60 rows"),
         ({"model": WithTrain}, "Linen module"),
     ],
 )
