@@ -1,7 +1,6 @@
 """The Hessian's extreme eigenvalues, from Hessian-vector products alone."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,11 @@ from jax.flatten_util import ravel_pytree
 from matfree import decomp
 
 from optlab_jax import checks
+from optlab_jax.diagnostics.hessians import Product, flatten, hessian_product
+from optlab_jax.problems import trees
+from optlab_jax.problems.base import Params
 
-Product = Callable[[jax.Array], jax.Array]
 SETTLED = 0.02  # an estimate has converged if doubling the iterations moved it by less
-
-
-def hessian_product(loss: Callable[[jax.Array], jax.Array], at: jax.Array) -> Product:
-    return lambda vector: jax.jvp(jax.grad(loss), (at,), (vector,))[1]
 
 
 def lanczos(product: Product, like: jax.Array, iterations: int) -> tuple[jax.Array, jax.Array]:
@@ -41,9 +38,9 @@ def _largest(diagonal: jax.Array, beside: jax.Array) -> jax.Array:
 
 
 def sharpness(
-    loss: Callable[[Any], jax.Array],
-    params: Any,
-    preconditioner: Any = None,
+    loss: Callable[[Params], jax.Array],
+    params: Params,
+    preconditioner: Params = None,
     *,
     iterations: int = 40,
 ) -> jax.Array:
@@ -58,12 +55,14 @@ def sharpness(
     6.0
     """
     iterations = checks.count("iterations", iterations, least=4)
-    at, unravel = ravel_pytree(params)
-    product = hessian_product(lambda w: loss(unravel(w)), at)
-    scale: Any = 1.0
+    at, unravel = flatten(loss, params)
+    scale: jax.Array | float = 1.0
     if preconditioner is not None:
-        scale = jnp.sqrt(jnp.nan_to_num(ravel_pytree(preconditioner)[0])).astype(at.dtype)
-    diagonal, beside = lanczos(lambda v: scale * product(scale * v), at, iterations)
+        steps = ravel_pytree(trees.like("`preconditioner`", preconditioner, params, "`params`"))[0]
+        scale = jnp.sqrt(jnp.nan_to_num(steps.astype(at.dtype)))
+    with jax.default_matmul_precision("highest"):
+        product = hessian_product(lambda w: loss(unravel(w)), at)
+        diagonal, beside = lanczos(lambda v: scale * product(scale * v), at, iterations)
     half = iterations // 2
     value, earlier = _largest(diagonal, beside), _largest(diagonal[:half], beside[: half - 1])
     return jnp.where(value - earlier <= SETTLED * jnp.abs(value), value, jnp.nan)

@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from optlab_jax import checks, results, theory
 from optlab_jax.diagnostics import spectra
-from optlab_jax.diagnostics.curvature import hessian_product
+from optlab_jax.diagnostics.hessians import flatten, hessian_product
 from optlab_jax.diagnostics.layers import by_layer
-from optlab_jax.problems.base import Problem, Variables, trained, with_trained
+from optlab_jax.problems import trees
+from optlab_jax.problems.base import Params, Problem, Variables, trained, with_trained
+from optlab_jax.trained import Trained
+
+type Hessian = spectra.Dense | spectra.MatrixFree
 
 DENSE_LIMIT = 1500  # parameters
 ILL_CONDITIONED = 30  # from here on, momentum saves a factor √30, about 5
@@ -70,25 +73,36 @@ class Diagnosis:
         return f"{table}\nAdvice: {self.advice}: {_ADVICE[self.advice]}."
 
 
-def _parameters(problem: Problem, given: Any, key: jax.Array) -> Any:
+def _parameters(problem: Problem, given: Any, key: jax.Array) -> Params:
+    """What the problem's functions take, from any of the forms in which weights are kept."""
+    start = jax.jit(lambda key: problem.init(key))(key)
     if given is None:
-        return jax.jit(lambda key: problem.init(key))(key)
-    wanted = jax.eval_shape(lambda key: problem.init(key), key)
-    from_flax = (isinstance(given, Mapping) and "params" in given) or callable(given)
-    if from_flax and len(set(map(jax.tree.structure, (given, wanted)))) > 1:
+        return start
+    if isinstance(given, Trained):
+        given = given.variables
+    is_model = callable(given) or (isinstance(given, Mapping) and "params" in given)
+    if is_model and not trees.matches(given, trained(start)):
         from optlab_jax.problems.models import split_variables
 
         given = split_variables(given)
-        given = given if isinstance(wanted, Variables) else given.params
-    try:
-        return jax.tree.map(lambda w, x: jnp.asarray(x, w.dtype).reshape(w.shape), wanted, given)
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"`params` must be shaped like the result of the problem's `init`, but: {error}"
-        ) from None
+    weights = trees.like("`params`", trained(given), trained(start), "the problem's weights")
+    found = with_trained(start, weights)
+    if isinstance(start, Variables) and isinstance(given, Variables):
+        state = trees.like("The state", given.state, start.state, "the problem's")
+        found = found._replace(state=state)
+    return jax.tree.map(lambda x, y: _as_array(y, x), start, found)
 
 
-def _equilibrate(hessian: Any, norms: np.ndarray) -> np.ndarray:
+def _as_array(given: Any, like: jax.Array) -> jax.Array:
+    return jnp.asarray(given, like.dtype if jnp.issubdtype(like.dtype, jnp.inexact) else None)
+
+
+def _steps_taken(done: Trained) -> int:
+    """A run that was restored as a pytree has no result."""
+    return 0 if done.result is None else int(done.result["steps"].item())
+
+
+def _equilibrate(hessian: Hessian, norms: np.ndarray) -> np.ndarray:
     """The S that gives all rows of S·H·S about the same norm, and 0 for rows that are zero."""
     scale = np.ones_like(norms)
     for probes in (8, 8, 8, 16, None):
@@ -110,7 +124,7 @@ def _advice(plain: float | None, scaled: float | None, at_least: float | None) -
     return ("both" if coupling else "scale") if scale else ("coupling" if coupling else "neither")
 
 
-def _conditioning(hessian: Any, size: int) -> tuple[float | None, bool | None, list[Any], str]:
+def _conditioning(hessian: Hessian, size: int) -> tuple[float | None, bool | None, list[Any], str]:
     """The sharpness, definiteness, both condition numbers, and the advice that follows."""
     ones = np.ones(size)
     norms = hessian.row_norms(ones, 16)
@@ -146,6 +160,7 @@ def _conditioning(hessian: Any, size: int) -> tuple[float | None, bool | None, l
     )
 
 
+@jax.default_matmul_precision("highest")
 def diagnose(
     problem: Problem, params: Any = None, *, seed: int = 0, batches: int = 4, seconds: float = 12.0
 ) -> Diagnosis:
@@ -155,8 +170,8 @@ def diagnose(
 
     Args:
         problem: the problem.
-        params: where to look: what `problem.init` returns, Linen's variables or an NNX module.
-            By default, where the run of `seed` starts.
+        params: where to look: what `train` or `problem.init` returns, the trained weights alone,
+            Linen's variables or an NNX module. By default, where the run of `seed` starts.
         seed: fixes the start and the minibatches.
         batches: over how many minibatches a loss that draws them is averaged.
         seconds: how long to go on with each of three eigenvalue estimates that has not converged.
@@ -168,46 +183,43 @@ def diagnose(
     if not isinstance(problem, Problem):
         raise TypeError(f"`problem` must be a Problem. If {problem!r} makes one, call it.")
     root = jax.random.key(checks.count("seed", seed, least=0, most=2**32 - 1))
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(
-        root, jnp.arange(checks.count("batches", batches) + 1)
-    )
-    params, keys = _parameters(problem, params, keys[0]), keys[1:]
-    narrow, unravel = ravel_pytree(trained(params))
-    if jnp.iscomplexobj(narrow):
-        raise TypeError("`diagnose` needs real parameters. Split complex ones into two parts.")
-    at = narrow if narrow.dtype == jnp.float64 else narrow.astype(jnp.float32)
-    traced = jax.make_jaxpr(
-        lambda w, key: problem.loss(with_trained(params, unravel(w.astype(narrow.dtype))), key)
-    )(at, keys[0])
+    first = 1 + (_steps_taken(params) if isinstance(params, Trained) else 0)
+    steps = first + jnp.arange(checks.count("batches", batches), dtype=jnp.int32)
+    seconds = checks.number("seconds", seconds)
+    params = _parameters(problem, params, jax.random.fold_in(root, 0))
+
+    def at_step(weights: Params, step: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(root, step)
+        return problem.evaluate(with_trained(params, weights), key, step=step, run_key=root)[0]
+
+    at, unravel = flatten(lambda weights: at_step(weights, steps[0]), trained(params))
+    traced = jax.make_jaxpr(lambda w, step: at_step(unravel(w), step))(at, steps[0])
     data = list(map(jnp.asarray, traced.consts))  # as arguments, not copied into each program
 
-    def loss(data: Any, key: jax.Array, w: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(traced.jaxpr, data, w, key)[0]
+    def loss(data: list[jax.Array], step: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(traced.jaxpr, data, w, step)[0]
 
     gradient = jax.jit(jax.grad(loss, 2))
-    gradients = np.array([gradient(data, key, at) for key in keys], float)
+    gradients = np.array([gradient(data, step, at) for step in steps], float)
     if not np.isfinite(gradients).all():
         raise ValueError(
             "The gradient is not finite here. Diagnose the parameters of an earlier step."
         )
-    keys = keys if np.ptp(gradients, axis=0).any() else keys[:1]
+    context = data, steps if np.ptp(gradients, axis=0).any() else steps[:1], at
 
     def product(context: Any, vector: jax.Array) -> jax.Array:
-        data, keys, at = context
-        each = jax.lax.map(lambda k: hessian_product(lambda w: loss(data, k, w), at)(vector), keys)
+        data, steps, at = context
+        each = jax.lax.map(lambda t: hessian_product(lambda w: loss(data, t, w), at)(vector), steps)
         return each.mean(axis=0)
 
-    with jax.default_matmul_precision("highest"):
-        hessian: Any = (
-            spectra.Dense(product, (data, keys, at), at)
-            if at.size <= DENSE_LIMIT
-            else spectra.MatrixFree(
-                product, (data, keys, at), at, checks.number("seconds", seconds)
-            )
-        )
-        sharpness, definite, (plain, scaled), advice = _conditioning(hessian, at.size)
-        size = np.sqrt(np.mean(gradients**2, axis=0))
-        adam = hessian.extremes(np.where(size > 0, size + _EPS, np.inf) ** -0.5, False).largest
+    hessian: Hessian = (
+        spectra.Dense(product, context, at)
+        if at.size <= DENSE_LIMIT
+        else spectra.MatrixFree(product, context, at, seconds)
+    )
+    sharpness, definite, (plain, scaled), advice = _conditioning(hessian, at.size)
+    size = np.sqrt(np.mean(gradients**2, axis=0))
+    adam = hessian.extremes(np.where(size > 0, size + _EPS, np.inf) ** -0.5, False).largest
 
     leaves, tree = jax.tree.flatten(trained(params))
     sizes = jax.tree.unflatten(tree, np.split(size, np.cumsum([leaf.size for leaf in leaves])[:-1]))
