@@ -1,4 +1,4 @@
-"""Our optimizers against Optax's: one compiled update, and compiling it for 1,000 leaves."""
+"""Our optimizers against Optax's, and the cost of rounding 16-bit weights without bias."""
 
 import functools
 
@@ -20,6 +20,12 @@ PAIRS = {
     "adamw": (optax.adamw(0.01), ol.adamw(0.01)),
     "adam, half-size state": (optax.adam(0.01), ol.adam(0.01, **HALF)),
 }
+ROUNDED = {
+    "sgd": functools.partial(ol.sgd, 0.01),
+    "sgd, momentum": functools.partial(ol.sgd, 0.01, 0.9),
+    "rmsprop": functools.partial(ol.rmsprop, 0.01),
+    "adamw": functools.partial(ol.adamw, 0.01),
+}
 
 
 def jitted(optimizer):
@@ -30,9 +36,9 @@ def jitted(optimizer):
     return jax.jit(step, donate_argnums=(0, 1))
 
 
-def stepper(optimizer, shapes):
-    step, grads = jitted(optimizer), [jnp.full(shape, 0.1) for shape in shapes]
-    carry = [[jnp.ones(shape) for shape in shapes], optimizer.init(grads)]
+def stepper(optimizer, shapes, dtype=jnp.float32):
+    step, grads = jitted(optimizer), [jnp.full(shape, 0.1, dtype) for shape in shapes]
+    carry = [[jnp.ones(shape, dtype) for shape in shapes], optimizer.init(grads)]
 
     def ten_steps():
         for _ in range(10):
@@ -48,6 +54,13 @@ def compile_for_many_leaves(optimizer):
     jitted(optimizer).lower(params, jax.eval_shape(optimizer.init, params), params).compile()
 
 
+def cost_of_rounding(make, shapes, dtype):
+    """The best of three copies of each: where their buffers lie changes the time by 15%."""
+    sides = [make(round_unbiased=False), make()] * 3
+    times = race(*(stepper(tx, shapes, dtype) for tx in sides), rounds=5)
+    return min(times[1::2]) / min(times[::2])
+
+
 def main():
     headings("optimizer", *(f"speed, {name}" for name in MODELS), "time to compile 1,000 leaves")
     for name, pair in PAIRS.items():
@@ -58,6 +71,11 @@ def main():
             *(functools.partial(compile_for_many_leaves, tx) for tx in pair), rounds=2
         )
         row(name, *(f"{a / b:.2f}x" for a, b in steps), f"{ours / theirs:.2f} of Optax's")
+    print()
+    cases = [(model, dtype) for model in MODELS for dtype in ("bfloat16", "float16")]
+    headings("time with `round_unbiased` over without", *(f"{d}, {m}" for m, d in cases))
+    for name, make in ROUNDED.items():
+        row(name, *(f"{cost_of_rounding(make, MODELS[m], d):.2f}" for m, d in cases))
 
 
 if __name__ == "__main__":

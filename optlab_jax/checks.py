@@ -12,7 +12,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-Scalar = Any  # a Python number, or an array that may be traced
+type Scalar = Any  # a Python number, or an array that may be traced
 
 
 class Range(NamedTuple):
@@ -89,6 +89,17 @@ def flag(name: str, value: Any) -> bool | jax.Array:
     if np.ndim(value) != 0 or isinstance(value, str) or value not in (True, False):
         raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def structural_flag(name: str, value: Any) -> bool:
+    """A true-or-false option that decides the layout of a state."""
+    value = flag(name, value)
+    if not isinstance(value, bool):
+        raise TypeError(
+            f"`{name}` changes the structure of the state, so it cannot be traced."
+            " Pass a Python True or False."
+        )
+    return value
 
 
 def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 2) -> int:

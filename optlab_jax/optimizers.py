@@ -1,6 +1,6 @@
 """Whole optimizers: an update rule chained with Optax's weight decay and learning rate.
 
-The whole chain runs in float32 or wider, so a 16-bit update is rounded once, at the end.
+The whole chain runs in float32 or wider, and the step of a 16-bit weight is rounded at the end.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import optax
 
 from optlab_jax import checks
 from optlab_jax.checks import Scalar
-from optlab_jax.transforms import trees
+from optlab_jax.transforms import rounding, trees
 from optlab_jax.transforms.adaptive import adam_rule, rms_rule
 from optlab_jax.transforms.momentum import trace_rule
 
@@ -38,6 +38,15 @@ def _momentum(
     return optax.identity()
 
 
+def _optimizer(
+    *parts: optax.GradientTransformation, round_unbiased: bool
+) -> optax.GradientTransformationExtraArgs:
+    chain = optax.chain(*parts)
+    if checks.structural_flag("round_unbiased", round_unbiased):
+        return rounding.ending_in_rounding(chain)
+    return trees.on_any_tree(chain)
+
+
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: Scalar | None = None,
@@ -45,6 +54,7 @@ def sgd(
     accumulator_dtype: Any = None,
     *,
     dampening: Scalar = 0.0,
+    round_unbiased: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent, with momentum if asked.
 
@@ -55,13 +65,14 @@ def sgd(
         learning_rate: η, or a schedule for it.
         momentum: β, from 0 to 1; None keeps no state.
         nesterov, accumulator_dtype, dampening: as in `trace`.
+        round_unbiased: whether to end in `round_unbiased`, so that 16-bit weights lose no step.
 
     >>> optimizer = ol.sgd(0.25, momentum=0.9)
     >>> float(optimizer.update(2.0, optimizer.init(0.0))[0])
     -0.5
     """
     rule = _momentum(momentum, nesterov, accumulator_dtype, dampening)
-    return trees.on_any_tree(optax.chain(rule, _descend(learning_rate)))
+    return _optimizer(rule, _descend(learning_rate), round_unbiased=round_unbiased)
 
 
 def rmsprop(
@@ -74,6 +85,8 @@ def rmsprop(
     momentum: Scalar | None = None,
     nesterov: Any = False,
     bias_correction: bool = False,
+    *,
+    round_unbiased: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSProp: steps whose size does not depend on the gradient's.
 
@@ -85,14 +98,15 @@ def rmsprop(
         decay, eps, initial_scale, eps_in_sqrt, bias_correction: as in `scale_by_rms`.
         centered: whether to subtract the squared moving average of g from v.
         momentum, nesterov: a `trace` of the steps, if `momentum` is not None.
+        round_unbiased: whether to end in `round_unbiased`, so that 16-bit weights lose no step.
 
     >>> optimizer = ol.rmsprop(0.1, decay=0.75)
     >>> round(float(optimizer.update(300.0, optimizer.init(0.0))[0]), 5)
     -0.2
     """
     rule = rms_rule(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered)
-    return trees.on_any_tree(
-        optax.chain(rule, _descend(learning_rate), _momentum(momentum, nesterov))
+    return _optimizer(
+        rule, _descend(learning_rate), _momentum(momentum, nesterov), round_unbiased=round_unbiased
     )
 
 
@@ -107,6 +121,7 @@ def adam(
     nesterov: Any = False,
     bias_correction: Any = True,
     nu_dtype: Any = None,
+    round_unbiased: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam: `scale_by_adam`, which describes the other arguments, times the rate.
 
@@ -114,13 +129,14 @@ def adam(
 
     Args:
         learning_rate: η, or a schedule for it.
+        round_unbiased: whether to end in `round_unbiased`, so that 16-bit weights lose no step.
 
     >>> optimizer = ol.adam(0.001)
     >>> round(float(optimizer.update(1e20, optimizer.init(0.0))[0]), 8)
     -0.001
     """
     rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, nu_dtype)
-    return trees.on_any_tree(optax.chain(rule, _descend(learning_rate)))
+    return _optimizer(rule, _descend(learning_rate), round_unbiased=round_unbiased)
 
 
 def adamw(
@@ -136,6 +152,7 @@ def adamw(
     nesterov: Any = False,
     bias_correction: Any = True,
     nu_dtype: Any = None,
+    round_unbiased: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay. `scale_by_adam` describes the other arguments.
 
@@ -145,6 +162,7 @@ def adamw(
         learning_rate: η, or a schedule for it.
         weight_decay: λ, or a schedule for it.
         mask: which leaves decay, as a tree of bools or a function that gives one.
+        round_unbiased: whether to end in `round_unbiased`, so that 16-bit weights lose no step.
 
     >>> optimizer = ol.adamw(0.1, weight_decay=0.5)
     >>> round(float(optimizer.update(1.0, optimizer.init(2.0), 2.0)[0]), 5)
@@ -152,6 +170,6 @@ def adamw(
     """
     rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, nu_dtype)
     shrink = optax.add_decayed_weights(_scalar_or_schedule("weight_decay", weight_decay), mask)
-    return trees.on_any_tree(
-        optax.chain(rule, trees.with_zeros_for_none(shrink), _descend(learning_rate))
+    return _optimizer(
+        rule, trees.on_whole_trees(shrink), _descend(learning_rate), round_unbiased=round_unbiased
     )

@@ -14,16 +14,6 @@ from optlab_jax.transforms.moments import Decay, Root
 from optlab_jax.transforms.trees import Tree
 
 
-def _structural_flag(name: str, value: Any) -> bool:
-    value = checks.flag(name, value)
-    if not isinstance(value, bool):
-        raise TypeError(
-            f"`{name}` changes the structure of the state, so it cannot be traced."
-            " Pass a Python True or False."
-        )
-    return value
-
-
 @jax.jit
 def _rms_step(
     gradient: jax.Array, nu: jax.Array, *mu: jax.Array, decay: Decay, root: Root
@@ -34,7 +24,7 @@ def _rms_step(
     spread, kept = moments.corrected(v, decay), [precision.stored(v, nu)]
     if mu:
         m = moments.moving_average(limited, mu[0], decay)
-        spread -= moments.squared(moments.corrected(m, decay))
+        spread = moments.variance(spread, moments.corrected(m, decay), decay)
         kept.append(precision.stored(m, mu[0]))
     return moments.over_root(limited, spread, root), *kept
 
@@ -52,8 +42,8 @@ def rms_rule(
     eps = checks.precise("eps", eps, checks.NON_NEGATIVE)
     initial_scale = checks.number("initial_scale", initial_scale, checks.NON_NEGATIVE)
     eps_in_sqrt = checks.flag("eps_in_sqrt", eps_in_sqrt)
-    bias_correction = _structural_flag("bias_correction", bias_correction)
-    centered = _structural_flag("centered", centered)
+    bias_correction = checks.structural_flag("bias_correction", bias_correction)
+    centered = checks.structural_flag("centered", centered)
 
     def init_fn(params: Tree) -> Any:
         # Optax does not export all four of its state classes, so ask it for an empty one.

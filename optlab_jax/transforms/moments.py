@@ -79,6 +79,16 @@ def second_moment(gradient: jax.Array, moment: jax.Array, decay: Decay) -> jax.A
     return moving_average(square, moment.real, decay)
 
 
+def variance(square: jax.Array, mean: jax.Array, decay: Decay) -> jax.Array:
+    """square − |mean|², but no less than the rounding error that the two averages may hold.
+
+    Where they cancel, what is left is that error, and dividing by its root would give any step.
+    """
+    steps_averaged = 1.0 / corrected(decay.complement, decay)
+    error = jnp.minimum(float(jnp.finfo(square.dtype).eps) / 2 * (steps_averaged + 4), 1.0)
+    return jnp.maximum(square - squared(mean), cast(error, square.dtype) * square)
+
+
 class Root(NamedTuple):
     """The divisor √max(moment + inside, floor) + outside."""
 

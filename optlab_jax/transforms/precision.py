@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optlab_jax.checks import Scalar
-
-_GOLDEN = np.uint32(0x9E3779B9)  # 2³² divided by the golden ratio
+GOLDEN = np.uint32(0x9E3779B9)  # 2³² divided by the golden ratio
+_MANTISSA = 23  # of float32, whose bits these are:
+_SIGN, _EXPONENT, _ONE = np.uint32([0x80000000, 0x7F800000, 0x3F800000])
 
 
 def promote(*dtypes: Any) -> np.dtype:
@@ -72,7 +72,7 @@ def stored(value: jax.Array, before: jax.Array, count: jax.Array | None = None) 
     16-bit state, as from an Optax checkpoint, is widened.
     """
     if count is not None and is_narrow(before.dtype):
-        return round_unbiased(value, count, before.dtype)
+        return _narrowed(value, count, before.dtype)
     return cast(value, wide(before.dtype))
 
 
@@ -85,27 +85,56 @@ def read_back(value: jax.Array, kept: jax.Array) -> jax.Array:
     return kept.astype(value.dtype) if kept.dtype == jnp.bfloat16 else value
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def round_unbiased(x: jax.Array, count: jax.Array, dtype: Any) -> jax.Array:
-    """Round to a 16-bit `dtype`, up or down in proportion to the distance.
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint32)
 
-    Rounding to nearest drops every change under half a unit in the last place, which stalls a slow
-    average. Here one dither value a step is added before truncating. The values follow the
-    golden-ratio sequence, which covers the interval evenly and needs no key.
+
+def _float(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def dithered(x: jax.Array, dither: jax.Array, dtype: Any) -> jax.Array:
+    """The float32 `x`, moved to one of its two neighbours in a 16-bit `dtype`.
+
+    Rounding to nearest drops every change under half a unit in the last place. Here a share of that
+    unit, `dither` / 2³², is added before truncating. If that is even on [0, 1), the mean is `x`.
+    The share is added as a float: added to the bits, it could carry a NaN over into a zero.
     """
-    info = jnp.finfo(dtype)
-    dropped = jnp.finfo(jnp.float32).nmant - info.nmant
-    dither = (count.astype(jnp.uint32) * _GOLDEN) >> (32 - dropped)
-    poison = alarm(x).astype(jnp.float32)
-    x = clip(x, largest(dtype)).astype(jnp.float32)
-    offset: Scalar = 0.0
-    if dtype == jnp.float16:  # its subnormals are spaced like its smallest normal numbers
-        offset = jnp.where(jnp.abs(x) < float(info.tiny), jnp.sign(x) * float(info.tiny), 0.0)
-    bits = (lax.bitcast_convert_type(x + offset, jnp.uint32) + dither) >> dropped << dropped
-    rounded = lax.bitcast_convert_type(bits, jnp.float32) - offset
-    return (rounded + poison).astype(dtype)
+    digits = jnp.finfo(dtype).nmant
+    dropped = _MANTISSA - digits
+    share = (dither >> (32 - dropped)).astype(jnp.int32).astype(jnp.float32) * 2.0**-dropped
+    if dtype == jnp.bfloat16:
+        power = _float(_bits(x) & (_SIGN | _EXPONENT))
+        return _float(_bits(x + share * 2.0**-digits * power) & np.uint32(0xFFFF0000))
+    # Float16's subnormals are spaced like its smallest normal numbers.
+    smallest = np.float32(jnp.finfo(dtype).tiny).view(np.uint32)
+    unit = jnp.maximum(_bits(x) & _EXPONENT, smallest) - np.uint32(digits << _MANTISSA)
+    return jnp.floor(x * _float(2 * _ONE - unit) + share) * _float(unit)
 
 
-@round_unbiased.defjvp
-def _round_unbiased_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return round_unbiased(*primals, dtype), tangents[0].astype(dtype)
+def truncated_to_bfloat16(x: jax.Array) -> jax.Array:
+    """A cast that is cheaper than rounding, for a float32 `x` that has few digits to lose."""
+    return lax.bitcast_convert_type((_bits(x) >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
+def fitted(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` in `dtype`. What is finite stays so in float16's short range."""
+    if dtype == jnp.float16 and x.dtype != dtype:
+        x = clip(x, largest(dtype)) + alarm(x)
+    return x.astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _narrowed(x: jax.Array, count: jax.Array, dtype: Any) -> jax.Array:
+    """An accumulator in a 16-bit `dtype`, without bias, so that a slow average does not stall.
+
+    The dither follows the golden-ratio sequence, which covers its range evenly and needs no key.
+    """
+    held = clip(x, largest(dtype)).astype(jnp.float32)
+    rounded = dithered(held, count.astype(jnp.uint32) * GOLDEN, dtype)
+    return (rounded + alarm(x).astype(jnp.float32)).astype(dtype)
+
+
+@_narrowed.defjvp
+def _narrowed_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _narrowed(*primals, dtype), tangents[0].astype(dtype)

@@ -13,7 +13,7 @@ import optax
 
 from optlab_jax.transforms import precision
 
-Tree = Any
+type Tree = Any
 
 
 def _is_none(x: Any) -> bool:
@@ -83,43 +83,46 @@ def _update(update: jax.Array | None, gradient: Any, param: Any, has_params: boo
         return None if param is None else jnp.zeros_like(param)
     follows_gradient = not has_params and precision.is_narrow(jnp.result_type(gradient))
     dtype = precision.promote(gradient, gradient if follows_gradient else param)
-    if dtype == jnp.float16:
-        update = precision.clip(update, precision.largest(dtype)) + precision.alarm(update)
-    return update.astype(dtype)
+    return precision.fitted(update, dtype)
 
 
-def on_any_tree(rule: Any) -> Any:
+def update_any_tree(
+    update: Callable[..., Any], updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+) -> tuple[Tree, Any]:
+    """Call a rule's `update` on any tree in any precision."""
+    shapes = _parameter_shaped(state) if params is None else params
+    if shapes is None:
+        shapes = jax.tree.map(lambda g: g if _is_inexact(g) else jnp.zeros(jnp.shape(g)), updates)
+    gradients = jax.tree.map_with_path(_gradient, updates, shapes, is_leaf=_is_none)
+    result, state = update(gradients, state, params, **extra_args)
+    result = jax.tree.map(
+        lambda g, u, given, p: _update(None if g is None else u, given, p, params is not None),
+        *(gradients, result, updates, shapes),
+        is_leaf=_is_none,
+    )
+    return result, state
+
+
+def on_any_tree[Rule: optax.GradientTransformation](rule: Rule) -> Rule:
     """Let `rule`, a transformation or a chain of them, take any tree in any precision."""
 
     def update_fn(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
-        shapes = _parameter_shaped(state) if params is None else params
-        if shapes is None:
-            shapes = jax.tree.map(
-                lambda g: g if _is_inexact(g) else jnp.zeros(jnp.shape(g)), updates
-            )
-        gradients = jax.tree.map_with_path(_gradient, updates, shapes, is_leaf=_is_none)
-        widened = jax.tree.map(
-            lambda p: (
-                precision.cast(p, precision.wide(jnp.result_type(p))) if _is_inexact(p) else p
-            ),
-            params,
-        )
-        result, state = rule.update(gradients, state, widened, **extra_args)
-        result = jax.tree.map(
-            lambda g, u, given, p: _update(None if g is None else u, given, p, params is not None),
-            *(gradients, result, updates, shapes),
-            is_leaf=_is_none,
-        )
-        return result, state
+        return update_any_tree(rule.update, updates, state, params, **extra_args)
 
     return type(rule)(rule.init, update_fn)
 
 
-def with_zeros_for_none(rule: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Hand `rule` whole trees: a mask function fails on one with holes."""
+def _widened(param: Any) -> Any:
+    if not _is_inexact(param):
+        return param
+    return precision.cast(param, precision.wide(jnp.result_type(param)))
+
+
+def on_whole_trees(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Hand `rule` weights of at least float32, and zeros for None: a mask fails on holes."""
 
     def update_fn(updates: Tree, state: Any, params: Tree = None) -> Any:
-        whole = updates
+        whole, params = updates, jax.tree.map(_widened, params)
         if params is not None:
             whole = jax.tree.map(
                 lambda u, p: jnp.zeros_like(p) if u is None and p is not None else u,

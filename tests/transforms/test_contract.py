@@ -117,7 +117,10 @@ def test_dtypes(ours, param_dtype, gradient_dtype):
     assert update["w"].dtype == (param_dtype if param_dtype == gradient_dtype else jnp.float32)
 
 
-def test_16_bit_updates_are_the_float32_ones_rounded_once(ours):
+def test_16_bit_updates_are_the_float32_ones_rounded_once(case):
+    factory = getattr(ol, case[0])
+    rounds = "round_unbiased" in inspect.signature(factory).parameters
+    ours = factory(**case[1], **{"round_unbiased": False} if rounds else {})
     narrow = draw(jnp.bfloat16)
     wide = optax.tree.cast(narrow, jnp.float32)
     got = optax.tree.cast(run_updates(ours, *narrow)[0], jnp.float32)

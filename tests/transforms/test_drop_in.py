@@ -57,7 +57,8 @@ def test_nnx_optimizer(dtype):
 @pytest.mark.parametrize("name", ["sgd", "rmsprop", "adamw"])
 @pytest.mark.parametrize(("dtype", "tol"), [(jnp.float32, 2e-5), (jnp.bfloat16, 0.03)])
 def test_a_run_saved_with_optax_continues(name, dtype, tol, tmp_path):
-    theirs, ours = (getattr(m, name)(0.1, 0.8) for m in (optax, ol))
+    # The rounding's own step count has its test in test_rounding.py.
+    theirs, ours = getattr(optax, name)(0.1, 0.8), getattr(ol, name)(0.1, 0.8, round_unbiased=False)
     params, gradients = (
         {"w": jnp.ones(4, dtype)},
         {"w": jnp.arange(1, 25, dtype=dtype).reshape(6, 4)},

@@ -1,11 +1,14 @@
 """Right values where 16 bits, huge gradients or slow decays make Optax go wrong."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.signal
 from helpers import last_update, run_updates
 from hypothesis import given
 from hypothesis import strategies as st
@@ -92,6 +95,36 @@ def test_a_variance_that_rounds_below_zero_is_no_nan():
     chex.assert_tree_all_finite(
         run_updates(optimizer, jnp.ones(50), jnp.tile(jnp.linspace(1, 99, 50), (40, 1)))
     )
+
+
+@given(
+    decay=st.sampled_from([0.5, 0.9, 0.99, 0.999]),
+    mean=st.floats(-3, 8),
+    noise=st.floats(-8, 0),
+    corrected=st.booleans(),
+)
+def test_a_centred_step_is_never_far_above_float64s(decay, mean, noise, corrected):
+    draws = np.random.default_rng(0).standard_normal((8000, 16))
+    g = np.float32(10**mean * np.linspace(1, 2, 16) * (1 + 10**noise * draws))
+    exact = np.float64(g) - g[0]  # shifted, so that float64 does not cancel either
+    first, second = (
+        scipy.signal.lfilter([1 - decay], [1, -decay], x, 0) for x in (exact, exact**2)
+    )
+    unseen = decay ** np.arange(1, 8001)[:, None]
+    if corrected:
+        first, second = first / (1 - unseen), second / (1 - unseen)
+    else:  # the averages start from zeros, which are −g[0] here
+        first, second = first - unseen * g[0], second + unseen * np.float64(g[0]) ** 2
+    variance = np.maximum(second - first**2, 0)
+    ratio = centred_steps(decay, g, corrected) * np.sqrt(variance + 1e-8) / g
+    assert ratio.min() > 0 and ratio.max() < 2
+    np.testing.assert_allclose(ratio[variance > 0.01 * g**2], 1, rtol=0.01)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def centred_steps(decay, gradients, corrected):
+    optimizer = ol.rmsprop(-1.0, decay, centered=True, bias_correction=corrected)
+    return run_updates(optimizer, gradients[0], gradients)[0]
 
 
 @pytest.mark.parametrize("name", ["adam", "rms-outside", "nadam"])
