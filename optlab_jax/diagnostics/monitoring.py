@@ -10,16 +10,17 @@ import optax
 
 from optlab_jax.diagnostics import response
 from optlab_jax.diagnostics.layers import by_layer
+from optlab_jax.diagnostics.response import Tree
 
-Tree = Any
 _NONE_YET = -1.0  # in place of a size, which is never negative
+_UNSEEN_WEIGHT = _NONE_YET, 0.0, 0.0
 
 
 class MonitorState(NamedTuple):
     """The optimizer's own state, and what was seen at its last update."""
 
     inner_state: Any
-    squares: Tree  # for each leaf, the sums of squares of its gradient, update and weights
+    squares: Tree  # for each leaf: sums of squares of gradient, update, weights; then `_lost`
     effective_step: Tree | None
     bias_correction: jax.Array | None
 
@@ -30,9 +31,23 @@ def _sum_of_squares(x: Any) -> jax.Array:
     return jnp.sum(jnp.abs(x).astype(jnp.float32) ** 2)
 
 
-def _squares(_: Any, gradient: Any, update: Any, *weight: Any) -> jax.Array:
-    last = _sum_of_squares(*weight) if weight else jnp.float32(_NONE_YET)
-    return jnp.stack([_sum_of_squares(gradient), _sum_of_squares(update), last])
+def _lost(update: Any, weight: Any) -> list[jax.Array]:
+    """How many weights `optax.apply_updates` leaves alone despite a step, and out of how many."""
+    if update is None or not jnp.issubdtype(jnp.result_type(weight), jnp.inexact):
+        return [jnp.float32(0), jnp.float32(0)]
+    with jax.numpy_dtype_promotion("standard"):
+        # Without the barrier, the compiler may skip the very rounding that is asked about.
+        moved = jax.lax.optimization_barrier(optax.apply_updates(weight, update))
+    lost = (update != 0) & (moved == weight)
+    return [jnp.sum(lost, dtype=jnp.float32), jnp.float32(jnp.size(weight))]
+
+
+def _squares(_: Any, gradient: Any, update: Any, weight: Any = None) -> jax.Array:
+    if weight is None:
+        of_weight = [jnp.float32(x) for x in _UNSEEN_WEIGHT]
+    else:
+        of_weight = [_sum_of_squares(weight), *_lost(update, weight)]
+    return jnp.stack([_sum_of_squares(gradient), _sum_of_squares(update), *of_weight])
 
 
 def _kept_step(old: jax.Array, step: Any, gradient: Any, update: Any) -> jax.Array:
@@ -63,7 +78,7 @@ def monitor(optimizer: optax.GradientTransformation) -> optax.GradientTransforma
         known = response.has_effective_step(state, params)
         return MonitorState(
             state,
-            jax.tree.map(lambda _: jnp.array([0, 0, _NONE_YET], jnp.float32), params),
+            jax.tree.map(lambda _: jnp.array([0, 0, *_UNSEEN_WEIGHT], jnp.float32), params),
             jax.tree.map(lambda p: jnp.full_like(p, _NONE_YET, jnp.float32), params)
             if known
             else None,
@@ -109,12 +124,13 @@ def effective_steps(state: Any) -> Tree:
 
 
 def _norms(xp: Any, squares: list[Any]) -> dict[str, Any]:
-    gradient, update, weight = xp.sum(xp.stack(squares), axis=0)
+    gradient, update, weight, lost, size = xp.sum(xp.stack(squares), axis=0)
     ratio = xp.sqrt(update / xp.where(weight > 0, weight, xp.nan))
     return {
         "gradient_norm": xp.sqrt(gradient),
         "update_norm": xp.sqrt(update),
         "update_to_weight": ratio,
+        "lost_share": lost / xp.where(size > 0, size, xp.nan),
     }
 
 
@@ -135,6 +151,7 @@ def readings(state: Any) -> dict[str, Any]:
 
         gradient_norm, update_norm
         update_to_weight       the update's norm over the weights', if `update` was given them
+        lost_share             likewise, the share of weights whose step is rounded away when added
         effective_step_min, effective_step_median, effective_step_max
                                over the coordinates that have had a gradient
 

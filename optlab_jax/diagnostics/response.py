@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-Tree = Any
+type Tree = Any
 
 # The states that remember gradients, each with its first moment's field.
 _MEMORIES = {
@@ -28,7 +28,7 @@ _MEMORIES = {
 _PLAIN = {
     *("EmptyState", "ScaleByScheduleState", "WeightDecaySchedule", "ZeroNansState"),
     *("MaskedState", "PartitionState", "ApplyIfFiniteState"),
-    *("InjectStatefulHyperparamsState", "WrappedScheduleState"),
+    *("InjectStatefulHyperparamsState", "WrappedScheduleState", "RoundUnbiasedState"),
 }
 _HUGE = 1e16  # a second moment beside which ε is nothing
 _SMALL = 1e-30  # and the least one at which its root has a finite derivative

@@ -107,7 +107,8 @@ def test_without_parameters_before_a_step_and_with_odd_leaves():
         "update_norm",
     }
     gradients = {"w": 2 * params["w"], "n": np.zeros((), jax.dtypes.float0), "f": None}
-    found = ol.readings(optimizer.update(gradients, state)[1])
+    with pytest.warns(UserWarning, match="Small steps are lost"):
+        found = ol.readings(optimizer.update(gradients, state)[1])
     assert "update_to_weight" not in found and spread(found) == pytest.approx([0.05] * 3, rel=1e-4)
 
 
@@ -135,3 +136,39 @@ def test_inside_an_nnx_optimizer():
 def test_a_state_without_a_monitor_is_refused():
     with pytest.raises(ValueError, match=r"ol\.monitor"):
         ol.readings(ol.adam(0.1).init(1.0))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("gradient_dtype", [None, jnp.float32])
+def test_the_share_of_lost_steps(dtype, gradient_dtype):
+    params = {"a": jnp.array([1, 1, 1, 0], dtype), "b": jnp.ones(4, dtype), "n": jnp.int32(1)}
+    small = float(jnp.finfo(dtype).eps) / 8
+    gradients = {"a": np.array([small, 0.5, 0, small]), "b": np.full(4, small)}
+    gradients = optax.tree.cast(jax.device_put(gradients), gradient_dtype or dtype) | {"n": None}
+    optimizer = ol.monitor(ol.sgd(1.0, round_unbiased=False))
+    found = ol.readings(jax.jit(optimizer.update)(gradients, optimizer.init(params), params)[1])
+    assert {k: x for k, x in found.items() if k.startswith("lost")} == {
+        "lost_share": 5 / 8,
+        "lost_share/a": 1 / 4,
+        "lost_share/b": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ol.sgd(1e-5, 0.9),
+        ol.rmsprop(1e-5),
+        ol.adamw(1e-5),
+        optax.chain(ol.scale_by_adam(), optax.scale(-1e-5), ol.round_unbiased()),
+    ],
+)
+def test_unbiased_rounding_loses_no_step_and_keeps_the_effective_step(optimizer):
+    narrow = optax.tree.cast((PARAMS, jax.device_put(GRADIENTS)), jnp.bfloat16)
+    found, right = (
+        ol.readings(run_updates(ol.monitor(optimizer), *x)[1])
+        for x in (narrow, optax.tree.cast(narrow, jnp.float32))
+    )
+    assert found["lost_share"] == 0 and found.keys() == right.keys()
+    same = {k: x for k, x in right.items() if not k.startswith(("update", "lost"))}
+    assert {k: found[k] for k in same} == pytest.approx(same, rel=1e-4)
