@@ -4,6 +4,7 @@ Curvatures run from 1 to κ. A setting is a dict of arguments for `sgd`; its κ 
 Everything else is NumPy, and broadcasts over its arguments.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,10 @@ from numpy.typing import ArrayLike
 
 from optlab_jax import checks
 from optlab_jax.checks import Scalar
+
+_LONGEST = 50  # runs are followed for 2⁵⁰ steps,
+_MOST_LOOKS = 2**24  # and at this many places along the way
+_BLOCK = 2**17  # numbers that are computed at a time
 
 
 def _kappa(kappa: Scalar) -> Scalar:
@@ -66,6 +71,53 @@ def rate(
     return np.maximum(*(np.abs(np.linalg.eigvals(step)).max(-1) for step in ends))
 
 
+def _states(powers: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """(w, m) at 2ᵏ + 1 evenly spaced steps, given the matrices for 1, 2, 4, … 2ᵏ spacings."""
+    states = start[..., None]
+    for power in powers[:-1]:
+        states = np.concatenate([states, power @ states], axis=-1)
+    return np.concatenate([states, powers[-1] @ start[..., None]], axis=-1)
+
+
+def _first_passage(step: np.ndarray, start: np.ndarray, tol: float) -> np.ndarray:
+    """For each row of modes, how often `step` is applied until the error is at most `tol`.
+
+    `step` has no negative eigenvalue. So over a stretch in which a mode turns by less than π and
+    keeps its sign, it is least at an end. A row leaps over the stretches that this proves to be
+    above `tol`, and looks closer at the first that it does not.
+    """
+    roots = np.linalg.eigvals(step)
+    turn, contracts = np.abs(np.angle(roots)).max(-1), np.abs(roots).max((-2, -1)) < 1 - 1e-12
+    powers = np.stack(list(itertools.accumulate(range(_LONGEST), lambda a, _: a @ a, initial=step)))
+    found = np.where(np.mean(start[..., 0] ** 2, axis=-1) <= tol**2, 0, np.inf)
+    rows = np.flatnonzero(found)
+    state, t, level, looked = start[rows], np.zeros(len(rows)), np.zeros(len(rows), int), 0
+    while len(rows):
+        k = int(np.clip(np.log2(_BLOCK / state.size), 2, 12))
+        level = np.minimum(level, _LONGEST - k)
+        states = _states(powers[level + np.arange(k + 1)[:, None], rows], state)
+        before, after = states[..., 0, :-1], states[..., 0, 1:]
+        slow = turn[rows] * 2.0 ** level[:, None] < np.pi
+        least = np.where(slow[..., None] & (before * after > 0), np.minimum(before**2, after**2), 0)
+        least = np.where(level[:, None, None] == 0, after**2, least)
+        in_doubt = least.mean(axis=1) <= tol**2
+        stops = in_doubt.any(axis=-1)
+        cleared = np.where(stops, in_doubt.argmax(axis=-1), 2**k)
+        state, t = states[np.arange(len(rows)), ..., cleared], t + cleared * 2.0**level
+        passed = stops & (level == 0)
+        found[rows[passed]] = t[passed] + 1
+        level, looked = np.where(stops, np.maximum(level - k, 0), level + 2), looked + 2**k
+        going = ~passed & np.isfinite(state).all((1, 2)) & (t < 2**_LONGEST)
+        going &= contracts[rows] | (looked < _MOST_LOOKS // 64)
+        rows, state, t, level = (x[going] for x in (rows, state, t, level))
+        if len(rows) and looked > _MOST_LOOKS:
+            raise ValueError(
+                f"The error swings for over {2 * t.min():.0e} steps, too many to follow. Lower"
+                " `momentum`, or estimate the steps as log(tol) / log(rate(...))."
+            )
+    return found
+
+
 def steps(
     curvatures: ArrayLike,
     tol: float,
@@ -77,28 +129,22 @@ def steps(
 
     `curvatures` has the eigenvalues along its last axis, as from `problems.spectrum`. The result
     follows the exact recurrence, so it covers the repeated roots of Polyak's setting, which `rate`
-    does not. It is exact up to 1,024 steps, within 0.2% beyond, and inf where the run diverges.
+    does not. It is the first step at which the run passes, however briefly, and inf if none does.
 
     >>> int(ol.theory.steps([1.0, 9.0], 1e-3, **ol.theory.gradient_descent(9)))
     31
     """
     tol = checks.number("tol", tol, checks.POSITIVE)
     eta, beta = (np.asarray(x, float)[..., None] for x in (learning_rate, momentum))
-    leap = _step_matrix(curvatures, eta, beta, nesterov)
-    w, m = np.ones(leap.shape[:-2]), np.zeros(leap.shape[:-2])
-    found = np.full(w.shape[:-1], np.inf)
-    t, stride = 0, 1
+    step = _step_matrix(np.atleast_1d(curvatures), eta, beta, nesterov)
+    if not step.size or not np.isfinite(step).all():
+        raise ValueError("`curvatures`, `learning_rate` and `momentum` must hold finite numbers.")
+    shape, step = step.shape[:-3], step.reshape(-1, *step.shape[-3:])
+    start = np.broadcast_to([1.0, 0.0], step.shape[:-1])
     with np.errstate(over="ignore", invalid="ignore"):
-        while t < 2**50:
-            error = np.sqrt(np.mean(w * w, axis=-1))
-            found = np.where(np.isinf(found) & (error <= tol), t, found)
-            if np.all(np.isfinite(found) | ~np.isfinite(error)):
-                break
-            if t == 1024 * stride:
-                leap, stride = leap @ leap, 2 * stride
-            w, m = (leap[..., i, 0] * w + leap[..., i, 1] * m for i in (0, 1))
-            t += stride
-    return found
+        # Even and odd steps are followed apart, since a steep mode changes its sign at each.
+        even, odd = (_first_passage(step @ step, x, tol) for x in (start, step[..., 0]))
+    return np.minimum(2 * even, 2 * odd + 1).reshape(shape)
 
 
 def gain(momentum: ArrayLike, frequency: ArrayLike) -> np.ndarray:
