@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+STOPPED_AT = "stopped_at"  # the attribute of `steps` that `mark_failures` writes
 _PART = "__"  # between the name of a part and the name of its variable, dimension or attribute
 
 
@@ -111,7 +112,7 @@ def combine(**parts: "xr.Dataset") -> "xr.Dataset":
         for name, value in data.attrs.items()
         if name not in stamp()
     }
-    return xr.merge(renamed, combine_attrs="drop").assign_attrs(stamp() | own)
+    return mark_failures(xr.merge(renamed, combine_attrs="drop").assign_attrs(stamp() | own))
 
 
 def part(result: "xr.Dataset", name: str) -> "xr.Dataset":
@@ -130,6 +131,45 @@ def part(result: "xr.Dataset", name: str) -> "xr.Dataset":
     return data.rename(
         {old: str(old).removeprefix(prefix) for old in {*data.variables, *data.dims}}
     )
+
+
+def failed(result: "xr.Dataset") -> "xr.DataArray":
+    """Which runs diverged, or did not reach a tolerance that was set; or `compare`'s verdict."""
+    if "failed" in result:
+        return result["failed"]
+    has_goal = "tol" in result.attrs or "atol" in result.attrs
+    return result["status"] != ("converged" if has_goal else "max_steps")
+
+
+def _marks(result: "xr.Dataset") -> dict[str, str]:
+    import numpy as np
+
+    steps = result["steps"].variable
+    lost, status = (
+        x.variable.set_dims(steps.sizes).values for x in (failed(result), result.status)
+    )
+    if not (lost := lost.astype(bool)).any():
+        return {}
+    at, status = steps.values[lost], status[lost]
+    ends = {str(how): np.unique(at[status == how]).tolist() for how in np.unique(status)}
+    others = np.unique(steps.values[~lost]).tolist()
+    return {STOPPED_AT: json.dumps({"failed": ends, "others": others})}
+
+
+def mark_failures(result: "xr.Dataset") -> "xr.Dataset":
+    """Note on `steps` where runs failed, so that a statistic that gets only `steps` can tell.
+
+    If any run failed, the attribute `stopped_at` lists, as JSON, the steps at which the `failed`
+    runs of each status stopped, and those at which the `others` did.
+    """
+    marked = {}
+    for name in map(str, result.data_vars):
+        own, separator, last = name.rpartition(_PART)
+        if last == "steps" and f"{own}{separator}status" in result:
+            marked[name] = steps = result[name].variable.copy(deep=False)
+            steps.attrs.pop(STOPPED_AT, None)
+            steps.attrs |= _marks(part(result, own) if own else result)
+    return result.assign(marked)
 
 
 def plain_name(name: str) -> str:
@@ -173,7 +213,7 @@ def load(path: str | os.PathLike[str]) -> "xr.Dataset":
         raise ValueError(f"{path} is missing or damaged ({error}). Make it again.") from error
     if result.attrs.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} comes from a newer release. Upgrade optlab_jax to open it.")
-    return result
+    return mark_failures(result)
 
 
 def load_claims(path: str | os.PathLike[str]) -> list[Claim]:

@@ -60,3 +60,16 @@ def test_a_newer_result_and_a_name_with_a_folder_are_refused(result, tmp_path):
         ol.results.load(path)
     with pytest.raises(ValueError, match="plain file name"):
         ol.results.save(tmp_path, "../r", result)
+
+
+def test_failures_are_marked_in_a_sweep_and_in_a_file_that_lacks_the_marks(result, tmp_path):
+    bare = result.copy(deep=True)
+    bare.steps.attrs.clear()
+    (path,) = ol.results.save(tmp_path, "bare", bare)
+    combined = ol.results.part(ol.results.combine(a=bare), "a")
+    for each in (result, ol.results.load(path), combined):
+        with pytest.raises(ValueError, match="max_steps"):
+            ol.stats.slope(each.steps, "kappa")
+    bare.attrs.pop("tol")  # without a goal, to reach the last step is no failure
+    assert ol.results.mark_failures(bare.assign(steps=result.steps)).steps.attrs == {}
+    assert result.steps.attrs

@@ -14,6 +14,7 @@ from optlab_jax.engine.layout import Batch
 from optlab_jax.engine.request import Request, Rules
 from optlab_jax.engine.run import as_record
 from optlab_jax.engine.tracing import TracedRun
+from optlab_jax.results import mark_failures
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -106,4 +107,4 @@ class Table:
             dims = stored + ["step"] * self.columns[name].is_history
             values = STATUSES[values] if name == "status" else values
             variables[name] = dims, values.reshape([sizes[dim] for dim in dims])
-        return dataset.assign(variables).transpose(*grid.coords(), ...)
+        return mark_failures(dataset.assign(variables).transpose(*grid.coords(), ...))
