@@ -1,11 +1,11 @@
 """The `optlab` command. Nothing here imports JAX before a command needs it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tyro
 
-from optlab_jax.cli import experiments, own
+from optlab_jax.cli import experiments, flags, own, terminal
 from optlab_jax.cli.errors import USER_ERRORS, complain
 
 
@@ -23,9 +23,10 @@ def _report(folder: tyro.conf.Positional[str]) -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    terminal.tolerate_encoding()
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
     args, sizes = experiments.split_sizes(args)
-    commands = {
+    commands: dict[str, Callable[..., int | None]] = {
         "list": experiments.list_all,
         "run": experiments.runner(sizes),
         "sweep": own.sweep,
@@ -33,9 +34,11 @@ def main(args: Sequence[str] | None = None) -> int:
         "diagnose": own.diagnose,
         "report": _report,
     }
+    if args[0] in commands:
+        args = flags.gathered(args, commands[args[0]])
     try:
         status: int | None = tyro.extras.subcommand_cli_from_dict(
-            commands,  # type: ignore[arg-type]
+            commands,
             prog="optlab",
             description="Measure what an optimizer does. Try: optlab run condition_number --quick",
             args=args,

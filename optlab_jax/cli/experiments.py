@@ -14,6 +14,7 @@ from typing import Any
 import tyro
 
 from optlab_jax import files
+from optlab_jax.cli import flags, saving
 from optlab_jax.cli.errors import USER_ERRORS, complain
 
 _PACKAGE = "optlab_jax.experiments"
@@ -62,11 +63,10 @@ def _run(name: str, module: Any, sizes: Any, folder: Path) -> bool:
         rules=module.RULES,
         sizes=json.dumps(dataclasses.asdict(sizes)),
     )
-    claims = module.claims(result)
-    print(results.table([results.CLAIM_HEADINGS, *(claim.cells() for claim in claims)]))
-    paths = results.save(folder, name, result, module.figure(result), claims)
-    print(f"Wrote {', '.join(map(str, paths))} in {time.monotonic() - began:.0f} s", flush=True)
-    return all(claim.holds for claim in claims)
+    saved = saving.save(folder, name, result, module.figure, module.claims)
+    print(results.table([results.CLAIM_HEADINGS, *(claim.cells() for claim in saved.claims)]))
+    print(f"{saved} in {time.monotonic() - began:.0f} s", flush=True)
+    return all(claim.holds for claim in saved.claims)
 
 
 def runner(size_args: list[str]) -> Callable[..., int]:
@@ -81,7 +81,7 @@ def runner(size_args: list[str]) -> Callable[..., int]:
         Args:
             name: an experiment from `optlab list`, or all.
             quick: use small sizes.
-            out: the folder for the results.
+            out: the folder for the results. One that had the same name moves to OUT/earlier.
         """
         from optlab_jax import checks
 
@@ -92,9 +92,8 @@ def runner(size_args: list[str]) -> Callable[..., int]:
         for each in _names() if name == "all" else [name]:
             module = importlib.import_module(f"{_PACKAGE}.{each}")
             default = module.QUICK if quick else module.Sizes()
-            sizes = tyro.cli(
-                module.Sizes, default=default, args=size_args, prog=f"optlab run {each}"
-            )
+            args = flags.gathered(size_args, module.Sizes)
+            sizes = tyro.cli(module.Sizes, default=default, args=args, prog=f"optlab run {each}")
             folder = files.writable_folder(out)
             try:
                 if not _run(each, module, sizes, folder):

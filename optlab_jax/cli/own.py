@@ -8,6 +8,7 @@ import tyro
 
 import optlab_jax as ol
 from optlab_jax import files
+from optlab_jax.cli import saving
 
 _DEFAULT_GRIDS = {
     "sgd": ["learning_rate=log:1e-4:1:9", "momentum=0.9"],
@@ -67,7 +68,7 @@ def sweep(
 
     Args:
         target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
-        optimizers: each is sgd, rmsprop, adam, adamw, optax.NAME or FILE.py:NAME.
+        optimizers: sgd, rmsprop, adam, adamw, optax.NAME, optax.contrib.NAME or FILE.py:NAME.
         axes: each is NAME=VALUE, NAME=A,B,C, NAME=log:FIRST:LAST:COUNT or the same with lin.
         seeds: how many seeds.
         steps: the most steps that a run takes.
@@ -78,7 +79,7 @@ def sweep(
         float64: compute in float64.
         store: a folder that keeps finished runs; the same command then resumes.
         scheduler: the address of a Dask scheduler whose workers do the runs.
-        out: the folder for the result.
+        out: the folder for the result. One that had the same name moves to OUT/earlier.
         name: the name of the result's file; by default NAME_sweep.
     """
     from optlab_jax.analysis.summary import sweep_rows
@@ -93,8 +94,8 @@ def sweep(
             problem, chosen, grid, seeds=seeds, steps=steps, tol=tol, hold=hold,  # type: ignore[arg-type]
             record_every=record_every, curve_rows=curve_rows, store=store, client=client,
         )  # fmt: skip
-    (path,) = ol.results.save(*destination, result)
-    print(ol.results.table(sweep_rows(result)), f"Wrote {path}", sep="\n")
+    saved = saving.save(*destination, result)
+    print(ol.results.table(sweep_rows(result)), saved, sep="\n")
 
 
 def compare(
@@ -131,25 +132,29 @@ def compare(
         float64: compute in float64.
         store: a folder that keeps finished runs; the same command then resumes.
         scheduler: the address of a Dask scheduler whose workers do the runs.
-        out: the folder for the result and its figure.
+        out: the folder for the result and its figure. Any of the same name move to OUT/earlier.
         name: the name of those files; by default NAME_compare.
     """
+    from optlab_jax.analysis.summary import summary
     from optlab_jax.cli import parsing
 
     _precision(float64)
     problem, chosen = _problem(target, settings), {}
-    for given in optimizers:
-        which, *words = given.split() or [""]
+    # Of several entries for one optimizer, the one without axes has its plain name, else the first.
+    entries = [given.split() or [""] for given in optimizers]
+    for which, *words in entries:
+        is_taken = which in chosen or [which] in entries
         grid = parsing.axes(_DEFAULT_GRIDS.get(which, ())) | parsing.axes(words)
-        chosen[given if which in chosen else which] = parsing.optimizer(which), grid
+        chosen[" ".join([which, *words]) if is_taken else which] = parsing.optimizer(which), grid
     destination = _destination(out, name, target, "compare")
     with _client(scheduler) as client:
         result = ol.compare(
             problem, chosen, seeds=seeds, steps=steps, tuning_seeds=tuning_seeds,  # type: ignore[arg-type]
             metric=metric, train_loss=train_loss, curve_rows=curve_rows, store=store, client=client,
+            show=False,
         )  # fmt: skip
-    paths = ol.results.save(*destination, result, ol.plots.comparison(result))
-    print(f"Wrote {', '.join(map(str, paths))}")
+    saved = saving.save(*destination, result, ol.plots.comparison)
+    print(summary(result), saved, sep="\n")
 
 
 def diagnose(

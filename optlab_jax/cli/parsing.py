@@ -1,5 +1,6 @@
 """From the words of a command line to problems, optimizers and axes."""
 
+import difflib
 import functools
 import runpy
 import sys
@@ -15,6 +16,7 @@ from optlab_jax import checks, optimizers
 from optlab_jax.problems.base import Problem
 
 _OPTIMIZERS = ("sgd", "rmsprop", "adam", "adamw")
+_MODULES = {"optax": optax, "optax.contrib": optax.contrib}
 _WORDS = {"true": True, "false": False, "none": None}
 _RANGES: dict[str, Any] = {"log": np.geomspace, "lin": np.linspace}
 
@@ -59,14 +61,18 @@ def problem(target: str) -> Any:
 
 
 def optimizer(name: str) -> Any:
-    """One of ours, `optax.NAME`, or FILE.py:NAME."""
+    """One of ours, `optax.NAME`, `optax.contrib.NAME`, or FILE.py:NAME."""
     if name in _OPTIMIZERS:
         return getattr(optimizers, name)
     if ":" in name:
         return _from_file(name, optax.GradientTransformation)
-    if name.startswith("optax.") and callable(found := getattr(optax, name[6:], None)):
+    module, _, last = name.rpartition(".")
+    if module in _MODULES and callable(found := getattr(_MODULES[module], last, None)):
         return found
-    known = checks.choices(name, [*_OPTIMIZERS, "optax.NAME", "FILE.py:NAME"])
+    known = checks.choices(name, [*_OPTIMIZERS, *(f"{m}.NAME" for m in _MODULES), "FILE.py:NAME"])
+    theirs = (f"{m}.{k}" for m, v in _MODULES.items() for k in dir(v) if callable(getattr(v, k)))
+    if module and (close := difflib.get_close_matches(name, list(theirs), n=1)):
+        known = f"Did you mean {close[0]!r}?"
     raise ValueError(f"There is no optimizer {name!r}. {known}")
 
 

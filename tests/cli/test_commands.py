@@ -1,12 +1,14 @@
+import io
 import json
+import sys
 
 import numpy as np
 import pytest
 import xarray as xr
 from helpers import output_of
-from optlab_jax.experiments import NAMES, momentum_gain
+from optlab_jax.experiments import NAMES, generalization, momentum_gain
 
-from optlab_jax.cli import experiments, main
+from optlab_jax.cli import experiments, flags, main
 
 MODEL = """
 import optax, optlab_jax as ol
@@ -102,6 +104,8 @@ def test_compare_diagnose_and_report(optlab, tmp_path):
         ("sweep model.py", "FILE.py:NAME"),
         ("sweep broken.py:x", "line 2: NameError"),
         ("sweep model.py:ready --optimizers adm", "Did you mean 'adam'"),
+        ("sweep model.py:ready --optimizers optax.muon", "Did you mean 'optax."),
+        ("sweep model.py:ready --axes b1=0.5 --axes b1=0.9", "each axis once"),
         ("sweep model.py:ready --axes learning_rate", "NAME=VALUE"),
         ("sweep model.py:ready --axes learning_rate=log:0:1:3", "above 0"),
         ("sweep model.py:ready --axes lr=0.1", "learning_rate"),
@@ -113,3 +117,60 @@ def test_compare_diagnose_and_report(optlab, tmp_path):
 def test_bad_input_gets_a_message_and_no_traceback(optlab, line, message):
     status, _, err = optlab(line)
     assert status == 1 and message in err and "Traceback" not in err
+
+
+def test_earlier_results_are_kept(optlab, tmp_path):
+    for rate in (0.01, 0.02, 0.03):
+        out = optlab(f"sweep model.py:ready --steps 2 --axes learning_rate={rate},0.1")[1]
+    assert "ready_sweep-2.nc" in out
+    kept = {p.name: xr.load_dataset(p).learning_rate[0] for p in tmp_path.glob("results/**/*.*")}
+    assert kept == {"ready_sweep-1.nc": 0.01, "ready_sweep-2.nc": 0.02, "ready_sweep.nc": 0.03}
+
+
+def test_runs_outlive_a_broken_figure_and_an_earlier_figure_stays_whole(
+    optlab, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "results").mkdir()
+    for suffix in ("nc", "png", "json"):
+        (folder / f"momentum_gain.{suffix}").write_text(suffix)
+    monkeypatch.setattr(momentum_gain, "figure", lambda result: int("broken"))
+    status, _, err = optlab("run momentum_gain --quick")
+    assert status == 1 and "The runs are saved" in err
+    assert "gain__gain" in xr.load_dataset(folder / "momentum_gain.nc")
+    assert [p.read_text() for p in sorted(folder.glob("earlier/*"))] == ["json", "nc", "png"]
+
+
+def test_repeated_list_flags_add_up(optlab, tmp_path):
+    optlab(
+        "sweep --axes=learning_rate=0.1,0.2 model.py:bowl --optimizers sgd --steps 2"
+        " --axes kappa=2,3 --optimizers optax.contrib.dadapt_adamw"
+    )
+    assert xr.load_dataset(tmp_path / "results/bowl_sweep.nc").steps.shape == (2, 2, 2, 8)
+    words = ["--controls", "a", "--seeds", "3", "--controls", "b", "c"]
+    assert " ".join(flags.gathered(words, generalization.Sizes)) == "--seeds 3 --controls a b c"
+
+
+def test_two_entries_for_one_optimizer_are_both_compared(optlab, tmp_path):
+    optlab("compare model.py:ready --steps 2 --seeds 2 --optimizers", "sgd momentum=0.5", "sgd")
+    found = xr.load_dataset(tmp_path / "results/ready_compare.nc")
+    assert found.optimizer.values.tolist() == ["sgd momentum=0.5", "sgd"]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "cp932"])
+def test_any_output_encoding(encoding, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding))
+    assert main(["list"]) == 0
+    print("10⁴ − η 🙂", flush=True)
+    text = out.buffer.getvalue().decode(encoding)
+    assert "10^4" in text and ("κ" if encoding == "cp932" else "sqrt kappa") in text
+
+
+def test_a_result_is_saved_before_it_is_printed(optlab, tmp_path, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stdout", Closed())
+    for command in ("sweep --axes learning_rate=0.1", "compare"):
+        optlab(f"{command} --seeds 2 --steps 2 model.py:ready --optimizers sgd")
+    assert len(list(tmp_path.glob("results/*.nc"))) == 2
