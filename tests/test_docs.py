@@ -2,13 +2,16 @@
 
 import doctest
 import importlib
+import json
 import pkgutil
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -48,6 +51,40 @@ def test_example_learns(path):
     result = ol.compare(example["problem"], last, seeds=2, tuning_seeds=1, steps=100)
     assert not result.failed.any()
     assert (result.test_loss < 0.8 * result.test_loss_history.isel(step=0)).all()
+
+
+@pytest.fixture
+def pretrained(monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    monkeypatch.syspath_prepend(ROOT / "docs/examples/pretrained")
+    finetune = pytest.importorskip("finetune", exc_type=ImportError)
+    try:
+        return finetune, hub.snapshot_download(finetune.MODEL, allow_patterns=finetune.bert.FILES)
+    except OSError as error:
+        pytest.skip(f"{finetune.MODEL} cannot be had: {error}")
+
+
+def test_the_pretrained_encoder_gives_what_its_makers_code_gives(pretrained):
+    """The values are from transformers 5.27.1 on PyTorch 2.16."""
+    finetune, folder = pretrained
+    model, weights, tokenizer = finetune.bert.load(folder)
+    inputs = finetune.bert.encode(tokenizer, ["Return the running event loop.", "Flush."], 16)
+    found = jax.jit(model.apply)({"params": weights}, **inputs)[:, 0, :3]
+    right = [[0.183248, 0.036005, -0.001424], [-0.040273, 0.217134, 0.297403]]
+    np.testing.assert_allclose(found, right, atol=1e-4)
+
+
+def test_the_pretrained_study_runs(pretrained, tmp_path, monkeypatch, capsys):
+    """From a folder that holds only the model's first layer, on a few docstrings."""
+    finetune, folder = pretrained
+    for name in finetune.bert.FILES:
+        shutil.copy(Path(folder, name), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for name, value in {"PACKAGES": ["http", "logging"], "TRAIN": 8, "VALIDATION": 4}.items():
+        monkeypatch.setattr(finetune, name, value)
+    finetune.main(str(tmp_path), seeds=1, steps=6)
+    assert capsys.readouterr().out.count("0 of 1") == 3
 
 
 def test_the_api_reference_is_current_and_names_everything():
