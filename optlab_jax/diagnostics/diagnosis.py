@@ -1,7 +1,7 @@
 """`diagnose`: what the loss surface asks of an optimizer."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ type Hessian = spectra.Dense | spectra.MatrixFree
 DENSE_LIMIT = 1500  # parameters
 ILL_CONDITIONED = 30  # from here on, momentum saves a factor √30, about 5
 SCALE_GAIN = 3  # diagonal scaling matters if it divides such a condition number by this
+_BENT = 0.01  # a loss is quadratic if its Hessian changes by less than this share
 _MOMENTUM, _EPS = 0.9, 1e-8
 
 _ADVICE = {
@@ -28,7 +29,7 @@ _ADVICE = {
     "coupling": "coordinates are coupled, which momentum helps with and Adam's scaling does not",
     "both": "Adam's scaling helps, and momentum helps with the coupling that is left",
     "neither": "no ill conditioning shows at this point, so gradient descent may well keep up",
-    "unknown": "the curvature is zero, or its estimates did not converge (raise `seconds`)",
+    "unknown": "nothing that was measured tells optimizers apart, so let `compare` decide",
 }
 
 
@@ -95,6 +96,14 @@ def _parameters(problem: Problem, given: Any, key: jax.Array) -> Params:
 
 def _as_array(given: Any, like: jax.Array) -> jax.Array:
     return jnp.asarray(given, like.dtype if jnp.issubdtype(like.dtype, jnp.inexact) else None)
+
+
+def _is_quadratic(gradient: Callable[[np.ndarray], np.ndarray], at: np.ndarray, top: float) -> bool:
+    """Whether the gradient is linear over some steps of descent and a tenth of the weights."""
+    here, size = gradient(at), np.sqrt(np.mean(at**2)) or 1.0
+    move = 0.1 * size * np.random.default_rng(0).standard_normal(at.shape) - 10 * here / top
+    near, far = gradient(at + move), gradient(at + 2 * move)
+    return bool(np.linalg.norm(far - 2 * near + here) <= _BENT * np.linalg.norm(near - here))
 
 
 def _steps_taken(done: Trained) -> int:
@@ -218,6 +227,14 @@ def diagnose(
         else spectra.MatrixFree(product, context, at, seconds)
     )
     sharpness, definite, (plain, scaled), advice = _conditioning(hessian, at.size)
+
+    def slope(w: np.ndarray) -> np.ndarray:
+        return np.asarray(gradient(data, steps[0], w.astype(at.dtype)), float)
+
+    # Where the Hessian changes, Adam often wins by differences of scale that do not show yet.
+    is_quadratic = (sharpness or 0) > 0 and _is_quadratic(slope, np.asarray(at), sharpness or 0)
+    if advice in ("coupling", "neither") and not is_quadratic:
+        advice = "unknown"
     size = np.sqrt(np.mean(gradients**2, axis=0))
     adam = hessian.extremes(np.where(size > 0, size + _EPS, np.inf) ** -0.5, False).largest
 

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
+from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
 from sklearn.datasets import load_diabetes
 
@@ -111,18 +113,17 @@ def test_advice_on_real_data_follows_its_scaling():
         ol.from_flax(ol.networks.MLP([16, 3]), ol.problems.wine(standardised=s).train)
         for s in (False, True)
     )
-    assert [ol.diagnose(problem).advice for problem in problems] == ["both", "neither"]
+    assert [ol.diagnose(problem).advice for problem in problems] == ["both", "unknown"]
 
 
-def test_uncentred_inputs_are_seen_as_coupling(method):
+def test_uncentred_inputs_raise_a_networks_condition_number(method):
     inputs, targets = load_diabetes(return_X_y=True)
     inputs, targets = inputs / inputs.std(0), (targets - targets.mean()) / targets.std()
     centred, shifted = (
         ol.from_flax(ol.networks.MLP([16, 1]), (inputs + shift, targets), loss="squared_error")
         for shift in (0, 5)
     )
-    assert ol.diagnose(centred).advice == "neither"
-    assert ol.diagnose(shifted).advice in ("coupling", "both")
+    assert ol.diagnose(centred).condition_number < 30 < ol.diagnose(shifted).condition_number
 
 
 def test_a_few_equal_curvatures_among_flat_directions_are_no_coupling(method):
@@ -138,3 +139,75 @@ def test_flat_and_broken_points():
         ol.diagnose(ol.problems.quadratic(2.0, 2), [np.nan, 1.0])
     with pytest.raises(ValueError, match="shaped like"):
         ol.diagnose(linear, np.ones(3))
+
+
+CURVATURE = np.linspace(1, 8, 50, dtype=np.float32)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("insists", [False, True])
+def test_weights_in_16_bits(dtype, insists):
+    def loss(w):
+        square = jax.lax.mul(w, jax.lax.mul(w, jnp.ones(50, dtype))) if insists else w * w
+        return 0.5 * jnp.sum(CURVATURE * square)
+
+    found = ol.diagnose(ol.Problem(lambda key: jnp.ones(50, dtype), lambda w, key: loss(w)))
+    assert jax.jit(ol.sharpness, static_argnums=0)(loss, jnp.ones(50, dtype)) == pytest.approx(
+        8, 0.01
+    )
+    assert (found.sharpness, found.condition_number) == pytest.approx((8, 8), rel=0.01)
+
+
+@jax.custom_vjp
+def exponential(x):
+    """Computed outside JAX both ways, so that only its gradient can be had."""
+    return jax.pure_callback(np.exp, x, x, vmap_method="expand_dims")
+
+
+exponential.defvjp(lambda x: (exponential(x), x), lambda x, g: (g * exponential.fun(x),))
+
+
+def decayed(rate):
+    return odeint(lambda y, t: -rate * y, 1.0, jnp.array([0.0, 1.0]))[-1]
+
+
+@pytest.mark.parametrize("function", [decayed, lambda x: exponential(-x)])
+def test_functions_with_their_own_gradient(function):
+    problem = ol.Problem(lambda key: jnp.ones(()), lambda w, key: function(w))
+    assert ol.diagnose(problem).sharpness == pytest.approx(np.exp(-1), rel=2e-3)
+
+
+def test_every_product_has_the_highest_precision():
+    seen = set()
+
+    def loss(w, key):
+        seen.add(jax.config.jax_default_matmul_precision)
+        return w @ w
+
+    ol.diagnose(ol.Problem(lambda key: jnp.ones(2), loss))
+    assert seen == {"highest"}
+
+
+def test_a_trained_run_is_seen_with_its_state_at_its_next_step():
+    def loss(w, batch, state, step):
+        return step * state * jnp.sum(w["a"] ** 2) * batch.mean(), {"state": state + 1}
+
+    start = ol.Variables({"a": np.ones((2, 3))}, 1.0)
+    problem = ol.from_loss(loss, start, np.ones(9), batch_size=2)
+    done = ol.train(problem, optax.sgd(0.0), steps=4, progress=False)
+    assert ol.diagnose(problem, done, batches=1).sharpness == pytest.approx(2 * 5 * 5)
+    assert ol.diagnose(problem, done.params, batches=1).sharpness == pytest.approx(2)
+    with pytest.raises(ValueError, match=r"a has shape \(3, 2\), not \(2, 3\)"):
+        ol.diagnose(problem, {"a": np.ones((3, 2))})
+    with pytest.raises(ValueError, match=r"lacks 'a'.*extra 'b'"):
+        ol.diagnose(problem, {"b": np.ones((2, 3))})
+
+
+def test_rare_classes_are_no_advice_against_adam():
+    labels = np.repeat(np.arange(16), 16 // np.arange(1, 17))
+    inputs = np.random.default_rng(0).uniform(size=(len(labels), 20))
+    assert ol.diagnose(ol.from_flax(nn.Dense(16), (inputs, labels))).advice in (
+        "scale",
+        "both",
+        "unknown",
+    )
