@@ -179,7 +179,8 @@ def tree(what: str, given: Any, first: Any, rows: int | None = None) -> Split:
         branches = given.values() if isinstance(given, Mapping) else given
         rows = next((x.shape[0] for x in branches if getattr(x, "shape", ())), None)
         rows = None if rows == len(given) else rows
-    frames = {path: x for path, x in jax.tree.leaves_with_path(first) if is_frame(x)}
+    firsts = jax.tree.leaves_with_path(first, lambda x: _is_rows(x, None))
+    frames = {path: x for path, x in firsts if is_frame(x)}
 
     def read(path: jax.tree_util.KeyPath, leaf: Any) -> Array:
         name = what + jax.tree_util.keystr(path)

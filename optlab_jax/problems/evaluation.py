@@ -1,6 +1,7 @@
 """A loss and its metrics over a whole split, with the memory of one batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -78,15 +79,14 @@ def _totals(traces: dict[int, tracing.Trace]) -> tracing.Totals | None:
     return found[0] if all(x == found[0] for x in found) else None
 
 
-def _traces(score: Score, params: Params, split: Split, size: int) -> dict[int, tracing.Trace]:
-    rows = data.length(split)
-    lengths = {size, _cuts(rows, size)[1], rows} - {0}
-    return {n: trace(score, params, split, n) for n in lengths}
+def _lengths(rows: int, size: int) -> set[int]:
+    """Of a split and of its batches."""
+    return {rows, size, _cuts(rows, size)[1]} - {0}
 
 
 def _by_totals(score: Score, params: Params, split: Split, step: Any, size: int) -> Scores:
     """Add up the function's own sums over rows, then finish as it would on the whole split."""
-    traces = _traces(score, params, split, size)
+    traces = {n: trace(score, params, split, n) for n in _lengths(data.length(split), size)}
     totals, whole = _totals(traces), traces[data.length(split)]
     if totals is None:  # a sample's length can take the user's code down another branch
         return _by_weight(score, params, split, step, size)
@@ -149,7 +149,8 @@ def plan(
     """How to evaluate a split, for a loss that trains on `batch` rows, and its metrics' names."""
     rows, batch = data.length(split), max(2, batch)
     params = jax.eval_shape(init, jax.eval_shape(jax.random.key, 0))
-    whole = trace(score, params, split, rows)
+    traced = functools.cache(functools.partial(trace, score, params, split))
+    whole = traced(rows)
 
     def using(method: Method, size: int) -> tuple[Evaluation, list[str]]:
         names = ["loss", *(name for name in whole.result if name not in ("loss", "weight"))]
@@ -157,11 +158,11 @@ def plan(
 
     if rows <= batch + 1:
         return using(_at_once, rows)
-    small = trace(score, params, split, batch)
+    small = traced(batch)
     width = tracing.bytes_a_row(small, whole, rows - batch)
-    size = min(rows, max(batch, _BATCH_BYTES // width))
-    if tracing.totals(small, whole):
-        return using(_by_totals, size if size == rows else _even(rows, size))
+    size = _even(rows, min(rows, max(batch, _BATCH_BYTES // width)))
+    if _totals({n: traced(n) for n in {batch, *_lengths(rows, size)}}):
+        return using(_by_totals, size)
     if "weight" in small.result:  # its rows meet each other, so it gets the batches of training
         return using(_by_weight, batch)
     if rows * width <= _WHOLE_BYTES:

@@ -225,15 +225,18 @@ def from_loss(
 
     training, measuring = (functools.partial(score, training=mode) for mode in (True, False))
     _trace_first(training, start, train, batch)
+    try:
+        check_rows_meet_their_own(training, start, train)
+    except BroadcastError:
+        raise
+    except TypeError, ValueError, AssertionError:
+        pass  # it is made for one length, as is a loss that closes over a graph of all the rows
     metrics: dict[str, Part] = {}
     for name, split in splits.items():
         try:
-            if name == "train":
-                check_rows_meet_their_own(training, start, split)
             whole, names = evaluation.plan(name, measuring, init, split, batch)
         except (TypeError, ValueError) as error:
-            if not isinstance(error, BroadcastError):
-                error.add_note(f"The loss must take batches of any length, from {name}.")
+            error.add_note(f"To be evaluated on {name}, the loss must take batches of any length.")
             raise
         _check_gaps(name, split, training if name == "train" else measuring, init, batch)
         metrics |= {f"{name}_{x}": Part(whole, x, data.length(split)) for x in names}

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from optlab_jax.problems.base import is_key
+
 type Name = int  # of a value in a `Trace`
 type Combine = Callable[..., jax.Array]  # reduces along `axis`
 
@@ -206,4 +208,6 @@ def totals(a: Trace, b: Trace) -> Totals | None:
             early.update(inputs)
         else:
             return None
-    return found if pairs else None
+    # Each batch has a key of its own, so no one draw holds for the totals.
+    keys = (n for n, x in zip(a.inputs, jax.tree.leaves(a.args), strict=True) if is_key(x))
+    return found if pairs and late.isdisjoint(keys) else None

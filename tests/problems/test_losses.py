@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 import optlab_jax as ol
 from optlab_jax.problems import evaluation, sampling
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X = RNG.standard_normal((103, 3)).astype(np.float32)
 Y = X @ np.float32([1, -2, 3])
@@ -278,3 +280,18 @@ def test_pairs_of_outputs_are_no_mistaken_broadcast():
         return jnp.mean(jax.nn.softplus(s - s[:, None]) * (y[:, None] > y))
 
     assert scores(ol.from_loss(ranking, W, DATA))["train_loss"] == pytest.approx(ranking(W, DATA))
+
+
+def test_a_full_batch_loss_may_close_over_something_for_each_row():
+    problem = ol.from_loss(lambda w, batch: jnp.mean(squares(w, batch) * MASK), W, DATA)
+    assert scores(problem)["train_loss"] == pytest.approx(np.mean(squares(W, DATA) * MASK))
+
+
+def test_one_draw_that_scales_the_rows_and_their_mean_cancels(monkeypatch):
+    def loss(w, batch, key):
+        scale = jax.random.uniform(key)
+        return jnp.mean(scale * squares(w, batch)) / scale
+
+    monkeypatch.setattr(evaluation, "_BATCH_BYTES", 0)
+    found = scores(ol.from_loss(loss, W, DATA, batch_size=6))["train_loss"]
+    assert found == pytest.approx(plain(W, DATA), rel=1e-5)

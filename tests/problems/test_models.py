@@ -12,6 +12,8 @@ from helpers import sweep
 
 import optlab_jax as ol
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X = (2 + RNG.standard_normal((40, 4))).astype(np.float32)
 Y = X @ np.float32([[1], [-2], [3], [0.5]])
@@ -22,13 +24,12 @@ def regression(model, split=(X, Y), *others, **options):
 
 
 def scores(problem):
-    found = jax.jit(lambda: problem.assess(problem.init(KEY), None)[1])()
+    found = jax.jit(lambda params: problem.assess(params, None)[1])(problem.init(KEY))
     return {name: float(x) for name, x in found.items()}
 
 
 def training_losses(problem):
-    keys = jax.random.split(KEY)
-    return jax.jit(lambda: jax.vmap(problem.loss, (None, 0))(problem.init(KEY), keys))().tolist()
+    return [float(problem.loss(problem.init(KEY), jax.random.key(i))) for i in (1, 2)]
 
 
 def misfit(outputs):
@@ -81,7 +82,9 @@ class Asks(nn.Module):
 class Attends(nn.Module):
     @nn.compact
     def __call__(self, x):
-        attention = nn.MultiHeadAttention(1, dropout_rate=0.5, deterministic=False)
+        attention = nn.MultiHeadAttention(
+            1, dropout_rate=0.5, deterministic=False, kernel_init=nn.initializers.ones
+        )
         return attention(x[..., None])[..., 0]
 
 
@@ -122,12 +125,12 @@ def test_a_frozen_batch_norm_stays_frozen(model):
 
 
 def test_a_bound_module_keeps_its_weights_and_freezes_by_name():
-    model = nn.Sequential([nn.Dense(5), nn.BatchNorm(True), nn.Dense(1)])
-    variables = jax.jit(model.init)(jax.random.key(7), X)
+    model = nn.Sequential([nn.Dense(4), nn.BatchNorm(True), nn.Dense(1)])
+    variables = model.init(jax.random.key(7), X)
     problem = regression(model.bind(variables), trainable="layers_2")
     assert list(problem.init(KEY)) == ["layers_2"]
     assert scores(problem)["train_loss"] == misfit(model.apply(variables, X))
-    with pytest.raises(ValueError, match=r"layers_0/kernel has shape \(4, 5\), not \(3, 5\)"):
+    with pytest.raises(ValueError, match=r"layers_0/kernel has shape \(4, 4\), not \(3, 4\)"):
         regression(model.bind(variables), (X[:, :3], Y))
     with pytest.raises(ValueError, match="Did you mean 'layers_2'"):
         regression(model.bind(variables), trainable="layer_2")
