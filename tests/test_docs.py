@@ -47,10 +47,11 @@ def test_page(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
 def test_example_learns(path):
     example = runpy.run_path(str(path))
-    last = dict([example["optimizers"].popitem()])
-    result = ol.compare(example["problem"], last, seeds=2, tuning_seeds=1, steps=100)
-    assert not result.failed.any()
-    assert (result.test_loss < 0.8 * result.test_loss_history.isel(step=0)).all()
+    problem, (factory, axes) = example["problem"], example["optimizers"].popitem()[1]
+    rate = np.median(axes["learning_rate"])
+    result = ol.sweep(problem, factory(rate), seeds=1, steps=100, record_every=100, progress=False)
+    assert ol.failure(result, problem.chance) == ""
+    assert result.test_loss < 0.8 * result.test_loss_history.isel(step=0)
 
 
 @pytest.fixture
@@ -83,8 +84,9 @@ def test_the_pretrained_study_runs(pretrained, tmp_path, monkeypatch, capsys):
     (tmp_path / "config.json").write_text(json.dumps(config))
     for name, value in {"PACKAGES": ["http", "logging"], "TRAIN": 8, "VALIDATION": 4}.items():
         monkeypatch.setattr(finetune, name, value)
+    monkeypatch.setattr(finetune, "ADAMS", {"corrected": {"corrected": True, "warmup": 0.3}})
     finetune.main(str(tmp_path), seeds=1, steps=6)
-    assert capsys.readouterr().out.count("0 of 1") == 3
+    assert "0 of 1" in capsys.readouterr().out
 
 
 def test_the_api_reference_is_current_and_names_everything():

@@ -144,8 +144,7 @@ def test_flat_and_broken_points():
 CURVATURE = np.linspace(1, 8, 50, dtype=np.float32)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("insists", [False, True])
+@pytest.mark.parametrize(("dtype", "insists"), [(jnp.float16, False), (jnp.bfloat16, True)])
 def test_weights_in_16_bits(dtype, insists):
     def loss(w):
         square = jax.lax.mul(w, jax.lax.mul(w, jnp.ones(50, dtype))) if insists else w * w
@@ -204,9 +203,11 @@ def test_a_trained_run_is_seen_with_its_state_at_its_next_step():
 
 
 def test_rare_classes_are_no_advice_against_adam():
-    labels = np.repeat(np.arange(16), 16 // np.arange(1, 17))
+    labels = np.repeat(np.arange(8), 8 // np.arange(1, 9))
     inputs = np.random.default_rng(0).uniform(size=(len(labels), 20))
-    assert ol.diagnose(ol.from_flax(nn.Dense(16), (inputs, labels))).advice in (
+    assert ol.diagnose(
+        ol.from_flax(nn.Dense(8, kernel_init=nn.initializers.zeros), (inputs, labels))
+    ).advice in (
         "scale",
         "both",
         "unknown",

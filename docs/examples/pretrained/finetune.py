@@ -36,6 +36,11 @@ PACKAGES = [
 ]
 TRAIN, VALIDATION = 24, 16  # docstrings of each package
 LENGTH, BATCH = 16, 8
+ADAMS = {
+    "corrected": {"corrected": True, "warmup": 0.0},
+    "uncorrected": {"corrected": False, "warmup": 0.0},
+    "warmup": {"corrected": False, "warmup": 1 / 3},
+}
 
 
 def docstrings(package: str) -> list[str]:
@@ -77,7 +82,7 @@ def make_problem(source: str = MODEL) -> ol.Problem:
 
 
 def adamw(
-    learning_rate: float, *, steps: int, corrected: bool, warmup: float = 0.0
+    learning_rate: float, *, steps: int, corrected: bool, warmup: float
 ) -> optax.GradientTransformation:
     """BERT's recipe: clipping, weight decay on matrices, and a rate that falls linearly to 0."""
     # With or without warmup, it has the same peak and the same mean.
@@ -99,12 +104,7 @@ def adamw(
 def study(
     problem: ol.Problem, rates: list[float], seeds: Any, steps: int, store: Path | None = None
 ) -> xr.Dataset:
-    recipe = functools.partial(adamw, steps=steps)
-    optimizers = {
-        "corrected": lambda learning_rate: recipe(learning_rate, corrected=True),
-        "uncorrected": lambda learning_rate: recipe(learning_rate, corrected=False),
-        "warmup": lambda learning_rate: recipe(learning_rate, corrected=False, warmup=1 / 3),
-    }
+    optimizers = {name: functools.partial(adamw, steps=steps, **x) for name, x in ADAMS.items()}
     axes = {"learning_rate": rates}
     runs = ol.sweep(problem, optimizers, axes, seeds=seeds, steps=steps, store=store)
     return runs.assign(failed=ol.failure(runs, problem.chance) != "")
