@@ -32,7 +32,7 @@ def pieces(problem, optimizer):
         updates, state = optimizer(rate).update(grads, carry[1], trained(params))
         return with_trained(params, optax.apply_updates(trained(params), updates)), state
 
-    return start, step, lambda carry: problem.measure(*carry)
+    return start, step, lambda carry: problem.assess(*carry)[1]
 
 
 def by_steps(problem, optimizer, steps):

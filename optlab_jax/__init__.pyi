@@ -13,8 +13,10 @@ from .diagnostics.diagnosis import diagnose as diagnose
 from .diagnostics.monitoring import effective_steps as effective_steps
 from .diagnostics.monitoring import monitor as monitor
 from .diagnostics.monitoring import readings as readings
+from .engine.api import open_run as open_run
 from .engine.api import open_store as open_store
 from .engine.api import sweep as sweep
+from .engine.api import train as train
 from .optimizers import adam as adam
 from .optimizers import adamw as adamw
 from .optimizers import rmsprop as rmsprop

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import math
 import os
+import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -178,6 +179,15 @@ def plain_name(name: str) -> str:
     return name
 
 
+def _escaped(result: "xr.Dataset") -> "xr.Dataset":
+    """NetCDF takes a slash for a folder, and loggers put one in a metric's name."""
+    names = (str(name) for name in {*result.variables, *result.dims})
+    new = {name: urllib.parse.quote(name, safe="") for name in names if "/" in name}
+    return (
+        result.rename(new).assign_attrs(escaped=json.dumps(sorted(new.values()))) if new else result
+    )
+
+
 def save(
     folder: str | os.PathLike[str],
     name: str,
@@ -190,7 +200,9 @@ def save(
     No earlier file is replaced until all the new ones are complete.
     """
     name = plain_name(name)
-    writers: dict[str, Any] = {"nc": lambda path: result.to_netcdf(path, engine="h5netcdf")}
+    writers: dict[str, Any] = {
+        "nc": lambda path: _escaped(result).to_netcdf(path, engine="h5netcdf")
+    }
     if figure is not None:
         writers["png"] = lambda path: figure.savefig(path, format="png", dpi=200)
     if claims is not None:
@@ -213,7 +225,8 @@ def load(path: str | os.PathLike[str]) -> "xr.Dataset":
         raise ValueError(f"{path} is missing or damaged ({error}). Make it again.") from error
     if result.attrs.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} comes from a newer release. Upgrade optlab_jax to open it.")
-    return mark_failures(result)
+    escaped = json.loads(result.attrs.pop("escaped", "[]"))
+    return mark_failures(result.rename({name: urllib.parse.unquote(name) for name in escaped}))
 
 
 def load_claims(path: str | os.PathLike[str]) -> list[Claim]:

@@ -28,3 +28,9 @@ def call_with[T](function: Callable[..., T], *args: Any, **offered: Any) -> T:
     """Call `function` with `args`, and with those of `offered` that it names."""
     names = open_names(function, len(args))
     return function(*args, **{name: value for name, value in offered.items() if name in names})
+
+
+def required_names(function: Callable[..., Any]) -> list[str]:
+    """Those of the `open_names` that have no default."""
+    names = open_names(function)
+    return [p.name for p in parameters(function) if p.name in names and p.default is p.empty]

@@ -1,6 +1,10 @@
+import types
+
 import hypothesis
 import jax
 import pytest
+
+from optlab_jax.engine import compile, execute, programs
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -18,3 +22,35 @@ def x64():
 def strict():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How many runs were taken up, and the steps from which."""
+    seen, run = types.SimpleNamespace(runs=0, starts=set()), execute.Worker._run
+
+    def watched(self, job, batch, pace):
+        seen.runs += len(batch.rows)
+        seen.starts.add(int(batch.checkpoint.reached[0]) if batch.checkpoint else 0)
+        return run(self, job, batch, pace)
+
+    monkeypatch.setattr(execute.Worker, "_run", watched)
+    return seen
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The programs that XLA was asked for."""
+    seen, real = [], compile._compile
+    monkeypatch.setattr(compile, "_compile", lambda *args: seen.append(args) or real(*args))
+    return seen
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The names of the programs that were made, by XLA or from the cache."""
+    seen, real = [], programs.Compiler._build
+    monkeypatch.setattr(
+        programs.Compiler, "_build", lambda *args: seen.append(args[1]) or real(*args)
+    )
+    return seen

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -8,10 +9,15 @@ import textwrap
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
 
 import optlab_jax as ol
+from optlab_jax.engine import engine, plan
 
 sweep = functools.partial(ol.sweep, progress=False)
+train = functools.partial(ol.train, progress=False)
 
 
 def run_updates(optimizer, params, gradients):
@@ -52,3 +58,54 @@ def output_of(code, *args, **options):
         process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def by_hand(problem, optimizer, seed, steps, tol=None, hold=1, test_every=1):
+    """The status, the steps, the final loss, and the parameters after each step."""
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def key(t):
+        return jax.random.fold_in(jax.random.key(seed), t)
+
+    @jax.jit
+    def step(params, state, t):
+        value, grads = jax.value_and_grad(problem.loss)(params, key(t + 1))
+        extra = {"value": value, "grad": grads, "value_fn": lambda p: problem.loss(p, key(t + 1))}
+        updates, state = optimizer.update(grads, state, params, **extra)
+        error = problem.error(params) if problem.error else value
+        return error, optax.apply_updates(params, updates), state
+
+    params = problem.init(key(0))
+    state, path, errors = optimizer.init(params), [], []
+    for t in range(steps + 1):
+        path.append(params)
+        error, params, state = step(params, state, t)
+        errors.append(float(error))
+        tested = np.array(errors[::test_every][-hold:])
+        if not np.isfinite(errors[-1]):
+            return "diverged", t, None, path
+        if tol is not None and len(tested) == hold and np.all(tested <= tol * errors[0]):
+            final = problem.loss(path[-1], key(steps + 1))
+            return "converged", t - (hold - 1) * test_every, final, path
+    status = "diverged" if errors[-1] > 1000 * errors[0] else "max_steps"
+    return status, steps, problem.loss(path[-1], key(steps + 1)), path
+
+
+def assert_same(run, expected):
+    status, steps, final, _ = expected
+    assert (run.status.item(), run.steps.item()) == (status, steps)
+    if final is not None:
+        assert run.final_loss.item() == pytest.approx(float(final), rel=1e-7)
+
+
+def use_layout(monkeypatch, points, seeds, tiles=1, slots=1):
+    layout = plan.Layout(points, seeds, tiles, slots, alone=False)
+    monkeypatch.setattr(plan, "choose", lambda *_: layout)
+
+
+def pretend_hardware(monkeypatch, **changes):
+    """Plan and compile for other hardware, and run on this."""
+    real = engine.Local.hardware
+    monkeypatch.setattr(
+        engine.Local, "hardware", lambda *args: dataclasses.replace(real(*args), **changes)
+    )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -16,9 +15,10 @@ from optlab_jax import checks, files, results
 from optlab_jax.analysis import stats
 from optlab_jax.analysis.failures import failure
 from optlab_jax.analysis.summary import summary
-from optlab_jax.engine import request as requests
-from optlab_jax.engine.grid import Group, parse_seeds
-from optlab_jax.engine.job import Job, Studied, executor_for, study
+from optlab_jax.engine.axes import parse_seeds
+from optlab_jax.engine.engine import Engine
+from optlab_jax.engine.rules import Rules
+from optlab_jax.engine.trials import Trials
 from optlab_jax.problems.base import Problem
 
 _FIRST_TUNING_SEED = 1_000_000
@@ -28,8 +28,7 @@ _TESTS_A_RUN = 200
 
 
 class _Tuned(NamedTuple):
-    axes: dict[str, Any]  # the user's, narrowed to the best setting
-    group: int  # the best setting's, in the user's grid
+    point: int
     setting: dict[str, Any]
     at_edge: list[str]
     trials: xr.Dataset
@@ -67,48 +66,32 @@ def _tuning_seeds(given: Any, reported: np.ndarray) -> np.ndarray:
     return seeds
 
 
-def _for_tuning(request: requests.Request, needed: set[str], seeds: np.ndarray) -> requests.Request:
-    """Tuning keeps no test metric, and records no curves: they can cost as much as training."""
-    problem = request.problem.given
-    metrics = {name: f for name, f in (problem.metrics or {}).items() if name in needed}
-    return dataclasses.replace(
-        request,
-        problem=requests.Source("problem", dataclasses.replace(problem, metrics=metrics)),
-        grid=dataclasses.replace(request.grid, seeds=seeds),
-        rules=request.rules.unrecorded,
-    )
-
-
-def _tune(runs: xr.Dataset, request: requests.Request, metric: str, higher: bool) -> _Tuned:
+def _tune(runs: xr.Dataset, trials: Trials, metric: str, higher: bool) -> _Tuned:
     """The best setting has the fewest failed runs, then the best mean of `metric`."""
-    axes = request.grid.axes
+    axes = {name: axis for name, axis in trials.axes.items() if name != "optimizer"}
 
     def by_trial(values: xr.DataArray) -> np.ndarray:
-        return values.transpose(*axes, "seed").values.reshape(-1, runs.sizes["seed"])
+        return values.values.reshape(-1, runs.sizes["seed"])
 
     lost, score = by_trial(runs["failed"]).mean(1), by_trial(runs[metric]).mean(1, dtype=float)
     tie_break = by_trial(runs.get("validation_loss", runs["final_loss"])).mean(1)
     best = np.lexsort((tie_break, -score if higher else score, lost))[0]
-    trials = list(itertools.product(*(range(len(axis.labels)) for axis in axes.values())))
-    settings = [{n: axes[n].labels[i].item() for n, i in zip(axes, t, strict=True)} for t in trials]
+    settings = [trials.labels(point, axes) for point in range(len(score))]
     at_edge = [
         name
         for name, (_, labels) in axes.items()
         if labels.dtype.kind in "fi" and len(labels) > 1
         if settings[best][name] in (labels.min(), labels.max())
     ]
-    at = dict(zip(axes, trials[best], strict=True))
-    chosen = {name: [axes[name].values[i]] for name, i in at.items()}
-    group = request.grid.groups().index(Group(None, {n: at[n] for n in request.grid.sizes(False)}))
     table = xr.Dataset(
         {
             "trial_setting": ("trial", [json.dumps(setting) for setting in settings]),
             "trial_score": ("trial", score),
             "trial_failed": ("trial", lost),
         },
-        {"trial": np.arange(len(trials))},
+        {"trial": np.arange(len(score))},
     )
-    return _Tuned(request.fixed | chosen, group, settings[best], at_edge, table)
+    return _Tuned(int(best), settings[best], at_edge, table)
 
 
 def _folder(store: Any) -> Path | None:
@@ -195,43 +178,39 @@ def compare(
     record_every = max(1, steps // _RECORDS) if record_every is None else record_every
     if curve_rows is not None and not problem.exceeds(2 * checks.count("curve_rows", curve_rows)):
         curve_rows = None  # a sample would not repay compiling its program
-    rules = requests.Rules(steps, None, train_loss, 1, test_every or 1, record_every, curve_rows)
+    rules = Rules(None, train_loss, 1, test_every or 1, record_every, curve_rows)
     needed = {metric, "validation_loss", *problem.chance}
     entries = {
         str(name): (entry, None) if hasattr(entry, "update") or callable(entry) else tuple(entry)
         for name, entry in optimizers.items()
     }
-    asked = {
-        name: requests.parse(problem, optimizer, axes, reported, rules)
-        for name, (optimizer, axes) in entries.items()
-    }
-    studies = dict(zip(asked, study(*asked.values()), strict=True))
-    folder = _folder(store)
-
-    def begin(stage: str, request: requests.Request, studied: Studied, name: str, *key: Any) -> Job:
-        digest = hashlib.sha256(json.dumps([name, *key]).encode()).hexdigest()[:16]
-        stages = [(asked[name].grid.shape[1], len(tuning)), (1, len(reported))]
-        kept = needed if stage == "tuning" else None
-        place = folder and folder / f"{stage}-{digest}"
-        return Job(request, studied, executor, place, stages, kept)
-
-    def run(job: Job, title: str) -> xr.Dataset:
-        runs = job.run(progress and title)
-        how = failure(runs, problem.chance)
-        return runs.assign(failure=how, failed=how != "")
-
     finals, trials = [], []
-    with executor_for(client) as executor:
-        # Both stages run one optimizer's programs, and the next one's compile meanwhile.
-        tunings = {
-            name: begin("tuning", _for_tuning(request, needed, tuning), studies[name], name)
-            for name, request in asked.items()
+    with Engine(
+        problem, {name: entry[0] for name, entry in entries.items()}, rules, client
+    ) as engine:
+        asked = {
+            name: engine.trials(axes, tuning, steps, name) for name, (_, axes) in entries.items()
         }
-        for name, request in asked.items():
-            best = _tune(run(tunings[name], f"{name}, tuning"), request, metric, higher)
-            tuned = requests.parse(problem, entries[name][0], best.axes, reported, rules)
-            job = begin("tuned", tuned, [studies[name][best.group]], name, best.setting)
-            final = run(job, f"{name}, tuned").squeeze(list(best.setting), drop=True)
+        engine.check(*asked.values())
+        folder = _folder(store)
+
+        def run(stage: str, own: Trials, name: str, *key: Any, **options: Any) -> xr.Dataset:
+            digest = hashlib.sha256(json.dumps([name, *key]).encode()).hexdigest()[:16]
+            place, title = folder and folder / f"{stage}-{digest}", f"{name}, {stage}"
+            runs = engine.advance(
+                own, store=place, progress=progress and title, **options
+            ).dataset()
+            how = failure(runs, problem.chance)
+            return runs.assign(failure=how, failed=how != "").squeeze("optimizer", drop=True)
+
+        for own in asked.values():  # both stages run one optimizer's programs
+            engine.expect(own, [(1, len(reported))])
+        for name, own in asked.items():
+            best = _tune(
+                run("tuning", own, name, recorded=False, metrics=needed), own, metric, higher
+            )
+            tuned = dataclasses.replace(own.at([best.point]), seeds=reported)
+            final = run("tuned", tuned, name, best.setting).isel(point=0, drop=True)
             numbers = {k: float(v) for k, v in best.setting.items() if isinstance(v, float)}
             described = {"setting": json.dumps(best.setting), "at_edge": ", ".join(best.at_edge)}
             finals.append(final.assign(numbers | described))
@@ -244,6 +223,7 @@ def compare(
     result.attrs = {k: v for k, v in finals[0].attrs.items() if k != "fixed"} | results.stamp()
     result.attrs |= {"kind": "comparison", "metric": shown, "tuning_metric": metric}
     result.attrs |= {"higher_is_better": int(higher), "tuning_seeds": json.dumps(tuning.tolist())}
+    result = results.mark_failures(result)
     if show:
         print(summary(result))
     return result

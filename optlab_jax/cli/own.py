@@ -34,9 +34,9 @@ def _precision(float64: bool) -> None:
 def _problem(target: str, settings: list[str] | None) -> Any:
     """The problem itself, made with `settings` if the target is a factory."""
     from optlab_jax.cli import parsing
-    from optlab_jax.engine.request import Source, match_names
+    from optlab_jax.engine.factories import Factory, match_names
 
-    source, values = Source("problem", parsing.problem(target)), parsing.axes(settings or ())
+    source, values = Factory("problem", parsing.problem(target)), parsing.axes(settings or ())
     match_names([source], list(values), "--settings")
     return source.build(values)
 

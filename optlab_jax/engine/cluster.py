@@ -1,70 +1,67 @@
 """Batches on the workers of a Dask cluster."""
 
 import dataclasses
+import itertools
+import pickle
 import queue
 import threading
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
-from optlab_jax.engine import local
-from optlab_jax.engine import request as requests
-from optlab_jax.engine.layout import Batch, Hardware, Layout, hardware
-from optlab_jax.engine.programs import Compiler, Programs
-from optlab_jax.engine.request import Request
-from optlab_jax.engine.tiles import Report, run_batch
-from optlab_jax.engine.tracing import TracedProblem, TracedRun
+from optlab_jax.engine import hardware, settings
+from optlab_jax.engine.execute import Batch, Report, Worker
+from optlab_jax.engine.hardware import Hardware
+from optlab_jax.engine.local import HEARTBEAT_SECONDS, Tasks
+from optlab_jax.engine.programs import Compiler, Job
+from optlab_jax.engine.settings import Settings
 
 try:
-    import cloudpickle
     import distributed
+
+    from optlab_jax.engine import shipping
 except ImportError as error:
     raise ImportError(
         "Running on a cluster needs Dask. In a clone of optlab_jax, run: pip install '.[dask]'"
     ) from error
 
-TASKS_A_WORKER = 32
+_TASKS_A_WORKER = 8  # that are sent and not yet done: enough for an adaptive cluster to grow
 _WAIT_FOR_WORKER_SECONDS = 3600  # a batch queue may be slow to grant the first
 
 
 class _Parcel:
-    """A sweep as it travels, once to each worker. There it keeps its compiled programs."""
+    """Jobs as they travel, once to each worker. There they keep their compiled programs."""
 
-    def __init__(self, settings: dict[str, Any], contents: bytes) -> None:
-        self.settings, self._contents = settings, contents
-        self._lock, self._compiler = threading.Lock(), Compiler()
-        self._sweep: tuple[Request, Mapping[int, Layout]] | None = None
-        self._problems: dict[Any, TracedProblem] = {}
-        self._programs: dict[int, Programs] = {}
+    def __init__(self, settings: Settings, contents: bytes) -> None:
+        self._settings, self._contents, self._lock = settings, contents, threading.Lock()
+        self._opened: tuple[list[Job], Worker] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Parcel, (self.settings, self._contents)
+        return _Parcel, (self._settings, self._contents)
 
-    def programs(self, group: int) -> Programs:
-        with self._lock:
-            # Opened only now, under the caller's settings: float64 arrays would otherwise shrink.
-            request, layouts = self._sweep = self._sweep or cloudpickle.loads(self._contents)
-            if group not in self._programs:
-                run = TracedRun(request, request.grid.groups()[group], self._problems)
-                self._programs[group] = Programs(request, run, layouts[group], self._compiler)
-            return self._programs[group]
+    def open(self) -> tuple[list[Job], Worker]:
+        with self._lock, settings.applied(self._settings):
+            if self._opened is None:
+                worker = Worker(Compiler(), hardware.places()[0])
+                self._opened = pickle.loads(self._contents), worker
+            return self._opened
 
 
-def _run_task(parcel: _Parcel, batches: list[Batch]) -> list[Report]:
-    worker, task = distributed.get_worker(), distributed.worker.thread_state.key
-    reports = []
-    with requests.applied(parcel.settings):
-        for batch in batches:
-            for report in run_batch(parcel.programs(batch.group), batch, local.devices()[0]):
-                if worker.state.tasks[task].state == "cancelled":  # the caller pressed Ctrl-C
-                    raise distributed.Reschedule
-                if report.runs is not None:
-                    reports.append(report._replace(progress=len(report.runs.seeds)))
-    return reports
+def _run_task(parcel: _Parcel, job: int, batch: Batch) -> tuple[list[Report], Batch | None]:
+    """Run a batch to its end or its next checkpoint. Give the reports, and what is left to do."""
+    (jobs, worker), reports = parcel.open(), []
+    task = distributed.get_worker().state.tasks[distributed.worker.thread_state.key]
+    for report in worker.run(jobs[job], batch):
+        if task.state == "cancelled":  # the caller pressed Ctrl-C
+            raise distributed.Reschedule
+        reports.append(report)
+        if (piece := report.piece) and not piece.ended and len(piece.rows) == len(batch.rows):
+            return reports, batch._replace(checkpoint=piece)
+    return reports, None
 
 
 def _hardware() -> Hardware:
-    return hardware(local.devices())
+    return hardware.hardware(hardware.places()[:1])
 
 
 class Cluster:
@@ -74,44 +71,67 @@ class Cluster:
                 f"`client` must be a dask.distributed.Client, such as Client(address): {client!r}."
             )
         self._client = client
+        self._parcels: dict[tuple[int, ...], tuple[Sequence[Job], distributed.Future]] = {}
 
-    def hardware(self) -> Hardware:
-        self._client.wait_for_workers(1, timeout=_WAIT_FOR_WORKER_SECONDS)
-        one = self._client.submit(_hardware, pure=False).result()
-        return dataclasses.replace(one, workers=max(1, sum(self._client.nthreads().values())))
+    def _threads(self) -> int:
+        return max(1, sum(self._client.nthreads().values()))
 
-    def prepare(self, request: Request, run: TracedRun, layout: Layout) -> None:
-        """Nothing is compiled here: each worker compiles for itself."""
+    def hardware(self, constants: Iterable[Any]) -> Hardware:
+        # Asked as a task, since an adaptive cluster starts no worker until it has one.
+        one = self._client.submit(_hardware, pure=False).result(_WAIT_FOR_WORKER_SECONDS)
+        return dataclasses.replace(one, workers=self._threads())
 
-    def run(
-        self,
-        request: Request,
-        runs: list[TracedRun],
-        layouts: Mapping[int, Layout],
-        batches: list[Batch],
-    ) -> Generator[Report]:
-        """Yield the reports of each task as it ends, and at least one each heartbeat."""
-        client, workers = self._client, max(x.hardware.workers for x in layouts.values())
-        contents = cloudpickle.dumps((request, layouts))
-        size = max(1, len(batches) // (TASKS_A_WORKER * workers))
+    def prepare(self, job: Job) -> None:
+        """Each worker compiles for itself."""
+
+    def close(self) -> None:
+        self._client.cancel([parcel for _, parcel in self._parcels.values()])
+
+    def _submit(self, function: Any, *args: Any) -> distributed.Future:
         with warnings.catch_warnings():
             # Scattered data would be lost with its worker. The scheduler can make a task's again.
             warnings.filterwarnings("ignore", "Sending large graph")
-            parcel = client.submit(_Parcel, request.settings, contents, pure=False)
-            parts = [batches[i : i + size] for i in range(0, len(batches), size)]
-            pending = set(client.map(_run_task, [parcel] * len(parts), parts, pure=False))
+            return self._client.submit(function, *args, pure=False)
+
+    def run(self, jobs: Sequence[Job], tasks: Tasks) -> Generator[Report]:
+        if (key := tuple(map(id, jobs))) not in self._parcels:
+            contents = shipping.dumps(list(jobs))
+            self._parcels[key] = jobs, self._submit(_Parcel, jobs[0].settings, contents)
+        parcel, waiting = self._parcels[key][1], iter(tasks)
+        pending: dict[distributed.Future, int] = {}
+        ended: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
+
+        def send(job: int, batch: Batch) -> None:
+            pending[task := self._submit(_run_task, parcel, job, _Opaque(batch))] = job
+            task.add_done_callback(ended.put)
+
         try:
-            ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-            for task in pending:
-                task.add_done_callback(ended.put)
-            while pending:
-                yield Report(0.0)
+            while True:
+                room = _TASKS_A_WORKER * self._threads() - len(pending)
+                for job, batch in itertools.islice(waiting, max(0, room)):
+                    send(key.index(id(job)), batch)
+                if not pending:
+                    return
+                yield Report()
                 try:
-                    task = ended.get(timeout=local.HEARTBEAT_SECONDS)
+                    task = ended.get(timeout=HEARTBEAT_SECONDS)
                 except queue.Empty:
                     continue
-                yield from task.result()
-                pending.remove(task)
+                reports, rest = task.result()
+                index = pending.pop(task)
                 task.release()
+                if rest is not None:
+                    send(index, rest)
+                yield from reports
         finally:
-            client.cancel([*pending, parcel])
+            self._client.cancel(list(pending))
+
+
+class _Opaque:
+    """Arrives as what it holds. Dask would search a tuple for tasks, and take it apart."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, tuple(self._batch)

@@ -1,58 +1,77 @@
 """Fingerprints of what a group computes, by which a store knows its own sweep.
 
-They are taken from the traced programs and the arrays that those close over, not from names or
-source text. So moving or reformatting code keeps them, and changing a constant does not.
+They are taken from the user's functions as traced, and from every array that those reach. So moving
+or renaming code keeps them, as does a change to the engine, and changing a constant does not.
 """
 
-import dataclasses
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optlab_jax.engine.grid import Group
-from optlab_jax.engine.request import Request
-from optlab_jax.engine.run import Run
-from optlab_jax.engine.tracing import trace
+from optlab_jax.engine import jaxprs, verdicts
+from optlab_jax.engine.groups import Group
+from optlab_jax.engine.traced import Point, Traced
 from optlab_jax.problems.base import is_key
 
 
-def _digests(function: Any, *args: Any) -> tuple[str, str]:
-    """Of the program, and of the data that it closes over."""
-    traced = trace(function, *args)
-    program = jax.jit(traced.call, keep_unused=True).trace(traced.constants, *args)
-    text = program.lower(lowering_platforms=("cpu",)).as_text()
-    data = hashlib.sha256()
-    for constant in traced.constants:
-        plain = jax.random.key_data(constant) if is_key(constant) else constant
-        data.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
-    return hashlib.sha256(text.encode()).hexdigest(), data.hexdigest()
+def _of_arrays(arrays: Iterable[Any]) -> str:
+    found = hashlib.sha256()
+    for array in arrays:
+        found.update(jaxprs.as_bytes(array).data)
+    return found.hexdigest()
 
 
-def fingerprints(request: Request, group: Group) -> dict[str, str]:
-    """Digests of the problem, its data and the optimizer, in the order to blame them."""
+def _of_programs(functions: list[Traced]) -> str:
+    axes = hashlib.sha256(str([f.axes for f in functions]).encode()).hexdigest()[:8]
+    return jaxprs.digest(*(j for f in functions for j in (f.prepare, f.body))) + axes
 
-    def task(point: dict[str, Any], key: jax.Array) -> Any:
-        problem = request.problem.build(request.values(group, point))
-        if problem.measures_optimizer:  # those metrics count as the optimizer's
-            problem = dataclasses.replace(problem, metrics=None)
-        params = jax.tree.map(jnp.asarray, problem.init(key))
-        error = problem.error and problem.error(params)
-        return (
-            params,
-            problem.evaluate(params, key, step=1, run_key=key)[0],
-            error,
-            problem.measure(params, None),
-        )
 
-    def step(point: dict[str, Any], key: jax.Array) -> Any:
-        run = Run(*request.build(group, point), request.rules, key)
-        state = run.start()
-        _, params, opt_state = run.update(state.params, state.opt_state, jnp.int32(1))
-        return params, opt_state, run.problem.measure(params, opt_state)
+def _of_data(functions: list[Traced]) -> str:
+    return _of_arrays({id(x): x for f in functions for x in f.constants}.values())
 
-    args = request.example_point, jax.eval_shape(jax.random.key, 0)
-    problem, data = _digests(task, *args)
-    return {"problem": problem, "data": data, "optimizer": "".join(_digests(step, *args))}
+
+def _of_results(group: Group, point: Point) -> str:
+    """A trace does not show what a callback does, so the functions are evaluated once."""
+    functions = group.functions
+    placed = {id(x): x for f in (*functions, group.metrics) for x in f.constants}
+    point = {name: jnp.asarray(value, float) for name, value in point.items()}
+    draw = (key := jax.random.key(0)), jnp.int32(1), key
+
+    def call(function: Traced, *args: Any) -> Any:
+        return jax.jit(lambda placed, *args: function.at(point, placed)(*args))(placed, *args)
+
+    first = call(functions.init, key)
+    # Away from the start, which is often zero, where many functions agree.
+    variables = [x if is_key(x) else verdicts.nudged(np.asarray(x)[None])[0] for x in first]
+    begun = call(functions.init_optimizer, variables)
+    metrics = call(group.metrics, variables, call(functions.deploy, *begun)[1], draw[1])
+    found = (
+        first,
+        metrics,
+        call(functions.loss, variables, *draw),
+        call(functions.step, *begun, *draw),
+    )
+    return _of_arrays(jax.tree.leaves(found))
+
+
+def fingerprints(group: Group, point: Point) -> dict[str, str]:
+    """Digests in the order to blame them. Callbacks are evaluated at `point`."""
+    functions = group.functions
+    problem, optimizer = (
+        [functions.init, functions.loss],
+        [functions.init_optimizer, functions.step],
+    )
+    (optimizer if functions.deploy.result[1] else problem).append(group.metrics)
+    found = {
+        "problem": _of_programs(problem),
+        "data": _of_data(problem),
+        "optimizer": _of_programs(optimizer) + _of_data(optimizer),
+    }
+    used = jaxprs.primitives(*(j for f in problem + optimizer for j in (f.prepare, f.body)))
+    if used & {"pure_callback", "io_callback"}:
+        found["callback"] = _of_results(group, point)
+    return found

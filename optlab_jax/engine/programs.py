@@ -1,168 +1,171 @@
-"""A traced run, vmapped and compiled for a tile."""
+"""A group's programs for one layout and place, compiled side by side and shared where alike."""
 
+import contextlib
+import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optlab_jax.engine import request as requests
-from optlab_jax.engine import xla
-from optlab_jax.engine.layout import Layout
-from optlab_jax.engine.request import Request
-from optlab_jax.engine.tracing import TracedRun
+from optlab_jax.engine import accelerator, compile, cpu, hardware, jaxprs, settings
+from optlab_jax.engine.hardware import Hardware, Place
+from optlab_jax.engine.plan import Layout
+from optlab_jax.engine.rules import Rules
+from optlab_jax.engine.run import Functions, Goal, Run, RunState, Tested
+from optlab_jax.engine.settings import Settings
+from optlab_jax.engine.traced import Point, Traced, Tree
+
+# For each program: the method of `Run`, and the functions that stand for those that it calls.
+_PROGRAMS: dict[str, tuple[Callable[..., Any], dict[str, str]]] = {
+    "advance": (Run.advance, {"step": "step", "deploy": "deploy", "error": "error"}),
+    "start": (Run.start, {"init": "init", "error": "error"}),
+    "begin": (Run.begin, {"init_optimizer": "init_optimizer"}),
+    "measure": (Run.measure, {"measure": "measure"}),
+    "record": (Run.measure, {"measure": "record"}),
+}
 
 
-def _seed_by_seed(call: Callable[..., Any], axes: tuple[int | None, ...], points: int) -> Any:
-    """What `jax.vmap(call, axes)` computes, given that each stretch of `points` has one seed."""
+class Job(NamedTuple):
+    """All that a worker needs to know of a group."""
 
-    def tile(constants: Any, point: Any, seeds: jax.Array, *rest: Any) -> Any:
-        def folded(tree: Any, axis: int | None) -> Any:
-            if axis is None:
-                return tree
-            return jax.tree.map(lambda x: x.reshape(len(x) // points, points, *x.shape[1:]), tree)
+    functions: Functions[Traced]
+    rules: Rules
+    layout: Layout
+    machine: Hardware
+    settings: Settings
 
-        one_seed = jax.vmap(call, (None, 0, None, *axes[3:]), axis_size=points)
-        args = (
-            constants,
-            folded(point, 0),
-            seeds[::points],
-            *map(folded, rest, axes[3:], strict=False),
-        )
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.vmap(one_seed, axes)(*args))
+    @property
+    def tested(self) -> Tested:
+        if not self.rules.can_converge:
+            return "never"
+        if self.rules.test_every > 1:
+            return "sometimes"
+        return "with each gradient" if self.functions.error is self.functions.loss else "each step"
 
-    return tile
+    @property
+    def goal(self) -> Goal:
+        rules, real = self.rules, jnp.result_type(float).type
+        held_for = min((rules.hold - 1) * rules.test_every, 2**31 - 1)
+        tol, atol = np.asarray([rules.tol or 0, rules.atol or 0], real)
+        return Goal(tol, atol, np.int32(rules.test_every), np.int32(held_for))
 
-
-def _one_by_one(call: Callable[..., Any], axes: tuple[int | None, ...], width: int) -> Any:
-    """What `jax.vmap(call, axes)` computes, as a loop; or for one run, with neither."""
-
-    def tile(*args: Any) -> Any:
-        def lane(i: Any) -> Any:
-            pairs = zip(args, axes, strict=True)
-            return call(
-                *(x if axis is None else jax.tree.map(lambda y: y[i], x) for x, axis in pairs)
-            )
-
-        if width == 1:
-            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), lane(0))
-        return jax.lax.map(lane, jnp.arange(width))
-
-    return tile
+    @property
+    def state(self) -> RunState:
+        """The shapes of one run's."""
+        whole: list[Any] = [jax.ShapeDtypeStruct((), np.int32)] * 3
+        weights, rest = self.functions.step.result
+        return RunState(weights, rest, self.functions.error.result, *whole)
 
 
 class Compiler:
-    """What groups and jobs share: threads that compile, their work, and the data on each device."""
+    """What jobs share: threads that compile, their work, and the constants at each place."""
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(3, "optlab-compile")
-        self.lock = threading.Lock()
-        self.gil = threading.Lock()  # for tracing and lowering: in turns, the first is done sooner
-        self.futures: dict[Any, Future[Callable[..., Any]]] = {}
-        self._placed: dict[Any, tuple[Any, jax.Array]] = {}
-
-    def place(self, constant: Any, device: Any) -> jax.Array:
-        same: Any = id(constant)
-        if not isinstance(constant, jax.Array):  # each trace wraps the same memory anew
-            constant = np.asarray(constant)
-            same = str(constant.__array_interface__)
-        with self.lock:
-            if (same, device) not in self._placed:
-                self._placed[same, device] = constant, jax.device_put(constant, device)
-            return self._placed[same, device][1]
+        self._pool, self._lock = ThreadPoolExecutor(3, "optlab-compile"), threading.Lock()
+        self._programs: dict[Hashable, Future[Callable[..., Tree]]] = {}
+        self._placed: dict[Hashable, tuple[Any, jax.Array]] = {}
 
     def close(self) -> None:
-        self.pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
+    def prepare(self, job: Job, place: Place) -> None:
+        """Begin to compile all of a job's programs, the slowest first."""
+        for name in _PROGRAMS:
+            self.program(name, job, place)
 
-class Programs:
-    """A group's compiled tiles."""
+    def program(self, name: str, job: Job, place: Place) -> Future[Callable[..., Tree]]:
+        """`program(point, seed, own, shared)`, whose compiling begins now unless it has."""
+        method, roles = _PROGRAMS[name]
+        used = {role: getattr(job.functions, which) for role, which in roles.items()}
+        key = method, *used.values(), job.layout, place
+        with self._lock:
+            if key not in self._programs:
+                self._programs[key] = self._pool.submit(self._build, name, used, job, place)
+            return self._programs[key]
 
-    def __init__(
-        self, request: Request, run: TracedRun, layout: Layout, compiler: Compiler
-    ) -> None:
-        self.request, self.run, self.layout, self._compiler = request, run, layout, compiler
-        self.calls = layout.calls(request.rules)
-        with compiler.gil:
-            advance = run.advance(layout, request.rules)
-        self._traced = {
-            "advance": advance,
-            "start": run.start,
-            "prime": run.prime,
-            "finish": run.finish,
-        }
-        self.recorder = "finish" if run.record is run.finish or self.calls == "seldom" else "record"
-        self._traced[self.recorder] = getattr(run, self.recorder)
-        self._efforts = {name: xla.effort(layout, self._seconds(name)) for name in self._traced}
-        self.steps_a_call = 1  # `tiles` keeps this at what takes a fraction of a second
+    def _place(self, constant: Any, place: Place) -> jax.Array:
+        with self._lock:
+            if (key := (id(constant), place)) not in self._placed:
+                placed = jax.device_put(constant, hardware.sharding(place, constant))
+                self._placed[key] = constant, placed
+            return self._placed[key][1]
 
-    def prepare(self, device: Any) -> None:
-        """Begin to compile them all side by side, the slowest first."""
-        for name in self._traced:
-            self.get(name, self.layout.width, device)
+    def _build(
+        self, name: str, used: dict[str, Traced], job: Job, place: Place
+    ) -> Callable[..., Tree]:
+        method, layout, is_cpu = _PROGRAMS[name][0], job.layout, job.machine.is_cpu
+        block = None if is_cpu else accelerator.block(job.rules)
+        constants = {id(x): x for traced in used.values() for x in traced.constants}
+        axes = {axis for traced in used.values() for axis in traced.axes}
 
-    def get(self, name: str, width: int, device: Any) -> Future[Callable[..., Any]]:
-        """Begin to compile `name` for tiles of `width` runs, unless that has begun."""
-        compiler, shared = self._compiler, self.layout.shared
-        tile = shared, shared == "seeds" and self.layout.points, width
-        key = self._traced[name].call, tile, self._efforts[name], device
-        with compiler.lock:
-            if key not in compiler.futures:
-                compiler.futures[key] = compiler.pool.submit(self._build, name, width, device)
-            return compiler.futures[key]
+        def of_one_run(
+            lanes: tuple[str, ...], placed: Tree, point: Point, seed: Any, own: Tree, shared: Tree
+        ) -> Tree:
+            by_id = dict(zip(constants, placed, strict=True))
+            bound = {role: _adapted(f, name, job).at(point, by_id) for role, f in used.items()}
+            functions: Any = Functions(**dict.fromkeys(Functions._fields) | bound)
+            return method(Run(functions, seed, job.tested, lanes, block), *own, *shared)
 
-    def _seconds(self, name: str) -> float:
-        """For about how long a program will run, in all the jobs that share it."""
-        rules = self.run.request.rules
-        inside, outside = (rules.records, 0) if self.calls == "seldom" else (0, rules.records)
-        if name == "advance":
-            tests = rules.steps // rules.test_every if rules.can_converge else 0
-            return self.layout.total_seconds(rules.steps + 1, inside + tests)
-        if name == "prime":
-            return self.layout.total_seconds(1, 0)
-        calls = 1 + outside * (name == self.recorder)  # each also takes the loss, on a minibatch
-        return self.layout.total_seconds(3 + calls, calls)
-
-    def _lower(self, name: str, constants: list[jax.Array], width: int, device: Any) -> Any:
-        traced, shared = self._traced[name], self.layout.shared
-        here = jax.sharding.make_single_device_sharding(device)
-
-        def tiled(tree: Any, axis: int | None) -> Any:
-            lanes = () if axis is None else (width,)
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(
-                    lanes + np.shape(x), jnp.result_type(x), sharding=here
-                ),
-                tree,
+        with surroundings(job, place):
+            placed = [self._place(x, place) for x in constants.values()]
+            rows = layout.tiles * layout.width
+            own, shared = _arguments(name, job, place)
+            point = dict.fromkeys(axes, jax.ShapeDtypeStruct((), jnp.result_type(float)))
+            per_row = stacked((point, np.uint32(0), own), place, rows)
+            program = compile.compiled(
+                of_one_run,
+                (placed, *per_row, stacked(shared, place)),
+                layout,
+                place,
+                is_cpu=is_cpu,
+                donated=per_row[2][0] if name == "advance" else (),
             )
+        if program.memory > job.machine.memory and layout.halved():
+            raise MemoryError(f"A batch would take {program.memory:,} bytes.")
+        return lambda point, *args: program(placed, {axis: point[axis] for axis in axes}, *args)
 
-        # The constants, the point, the seed, the state and two steps, or the first few of them.
-        own = [None if shared == x else 0 for x in ("point", "seed")]
-        axes = (None, *own, 0, None, None)[: 1 + len(traced.args)]
-        shapes = list(map(tiled, traced.args, axes[1:], strict=False))
 
-        def lower(tile: Callable[..., Any]) -> Any:
-            # Unused arguments stay, so that the text says which arguments are used.
-            return jax.jit(tile, keep_unused=True, out_shardings=here).lower(constants, *shapes)
+@contextlib.contextmanager
+def surroundings(job: Job, place: Place) -> Iterator[None]:
+    """The caller's settings and mesh, in another thread."""
+    mesh = jax.set_mesh(place) if job.machine.in_mesh else contextlib.nullcontext()
+    with settings.applied(job.settings), mesh:
+        yield
 
-        if width > 1:
-            if shared == "seeds":
-                lowered = lower(_seed_by_seed(traced.call, axes, self.layout.points))
-            else:
-                lowered = lower(jax.vmap(traced.call, axes, axis_size=width))
-            if not xla.can_deadlock(lowered):
-                return lowered
-        return lower(_one_by_one(traced.call, axes, width))
 
-    def _build(self, name: str, width: int, device: Any) -> Callable[..., Any]:
-        traced = self._traced[name]
-        with requests.applied(self.request.settings):
-            with self._compiler.gil:
-                constants = [self._compiler.place(x, device) for x in traced.constants]
-                lowered = self._lower(name, constants, width, device)
-            executable = xla.compiled(lowered, traced.jaxpr, self._efforts[name], device)
-        axes = list(traced.args[0])  # those that it was traced with
-        return lambda point, *args: executable(constants, {k: point[k] for k in axes}, *args)
+def _adapted(function: Traced, program: str, job: Job) -> Traced:
+    """A function in the form that suits the hardware."""
+    if job.machine.is_cpu and program == "advance":
+        rule = cpu.rule
+    elif not job.machine.is_cpu and accelerator.needs_precision(job.rules):
+        rule = accelerator.full_precision
+    else:
+        return function
+    return dataclasses.replace(function, body=jaxprs.rewritten(function.body, rule))
+
+
+def stacked(tree: Tree, place: Place, *leading: int) -> Tree:
+    """The shapes of arrays at `place` that have these dimensions before those of `tree`."""
+
+    def shape(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = hardware.sharding(place, x, len(leading))
+        return jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding)
+
+    return jax.tree.map(shape, tree)
+
+
+def _arguments(name: str, job: Job, place: Place) -> tuple[Tree, Tree]:
+    """Examples of what a program is given: for each run, and for all."""
+    whole, ends = np.int32(0), np.zeros(job.layout.slots, np.int32)
+    if name == "start":
+        return (), ()
+    if name == "begin":
+        return (job.functions.init.result, job.functions.error.result), (job.goal,)
+    if name == "advance":
+        return (job.state, whole), (job.goal, whole, ends)
+    path = stacked(job.functions.deploy.result, place, len(ends))
+    return (path, whole, whole), (ends, np.zeros(2, np.int32))

@@ -1,202 +1,230 @@
-"""What is computed: the start, the steps and the end of one run.
+"""One run: its start, its steps and its measurements.
 
-Nothing here knows about tiles, threads or devices. Runs that are vmapped together share the step
-counter t, so their loop goes on until the last has stopped, and a stopped run stands still.
+Nothing here knows about tiles, threads or devices. Runs that are vmapped together, along the axes
+named `lanes`, share the loop and its step t. It goes on until the last has stopped, and a run that
+has stopped stands still.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import lax
 
-from optlab_jax.engine.request import Rules
-from optlab_jax.problems.base import Params, Problem, is_key, trained, with_trained
+type Scalar = jax.Array | np.number
+type Leaves = list[jax.Array]
+type Tested = Literal["never", "each step", "with each gradient", "sometimes"]
 
-RUNNING = -1
-CONVERGED, DIVERGED, MAX_STEPS = range(3)
-BLOW_UP = 1000  # a run whose error ends this many times above its start has diverged
-RECORDS_A_CALL = 256
+NEVER = 2**31 - 1
+RUNNING, REACHED_GOAL, NOT_FINITE = range(3)
+_SMALL = 2**16
+_STRETCH = 16  # a stretch has this many steps, and one more for each so many that went before
 
 
-class State(NamedTuple):
-    params: Params
-    opt_state: Any
+class Functions[F](NamedTuple):
+    """A problem and an optimizer. The `variables` are the problem's; `draw` is `Run._draw`."""
+
+    init: F  # (key) -> variables
+    loss: F  # (variables, *draw) -> scalar
+    error: F  # (variables, *draw) -> scalar
+    measure: F  # (variables, opt_state, *draw) -> the loss and metrics, and what a verdict needs
+    record: F  # the same, on the data of the curves
+    init_optimizer: F  # (variables) -> weights, rest
+    step: F  # (weights, rest, *draw) -> weights, rest
+    deploy: F  # (weights, rest) -> variables, opt_state
+
+
+class RunState(NamedTuple):
+    """All that a run needs to go on."""
+
+    weights: Leaves
+    rest: Leaves  # the untrained state and the optimizer's
     first_error: jax.Array
-    streak: jax.Array  # how many tests in a row the error has passed
-    stopped_at: jax.Array  # the step, or RUNNING
+    step: jax.Array
+    passing_since: jax.Array  # the first of the tests in a row that the error has passed, or NEVER
+    status: jax.Array
 
 
-@jax.custom_batching.custom_vmap
-def _in_any_run(flag: jax.Array) -> jax.Array:
-    return flag
+class Goal(NamedTuple):
+    """The rules for stopping, as values, so that others need no other program."""
 
-
-@_in_any_run.def_vmap
-def _in_any_lane(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    # One answer for all runs: a loop whose condition differs by run copies its state at each step.
-    return _in_any_run(flags.any(axis=0)), False
-
-
-def _is_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-def _real(x: Any) -> jax.Array:
-    x = jnp.asarray(x)
-    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
-
-
-def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(lambda a, b: lax.select(condition, a, b), if_true, if_false)
-
-
-def _cast_like(tree: Any, like: Any) -> Any:
-    return jax.tree.map(lambda x, y: x if is_key(y) else jnp.asarray(x, y.dtype), tree, like)
+    tol: Scalar
+    atol: Scalar
+    test_every: Scalar
+    held_for: Scalar  # the steps from the first of the tests in a row to the last
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    problem: Problem
-    optimizer: optax.GradientTransformationExtraArgs
-    rules: Rules
-    key: jax.Array
+    functions: Functions[Callable[..., Any]]
+    seed: jax.Array
+    tested: Tested
+    lanes: tuple[str, ...]
+    block: int | None  # if the host decides each turn of a loop, how many steps make a turn
 
-    def _key(self, t: Any) -> jax.Array:
-        return jax.random.fold_in(self.key, t)
+    def _draw(self, step: Any, key_step: Any = None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The key of a step, the step, and the run's own key."""
+        key = jax.random.key(self.seed)
+        return jax.random.fold_in(key, step if key_step is None else key_step), step, key
 
-    def loss(self, params: Params, t: Any) -> jax.Array:
-        return self.problem.evaluate(params, self._key(t), step=jnp.int32(t), run_key=self.key)[0]
+    def start(self) -> tuple[Leaves, jax.Array]:
+        """The problem's first variables, and their error."""
+        variables = self.functions.init(self._draw(0)[0])
+        return variables, self.functions.error(variables, *self._draw(jnp.int32(1)))
 
-    def start(self) -> State:
-        params = jax.tree.map(jnp.asarray, self.problem.init(self._key(0)))
-        opt_state = self.prime(params)
-        error = self._error(params, lambda: self.loss(params, 1))
-        return State(params, opt_state, error, jnp.int32(0), jnp.int32(RUNNING))
-
-    def prime(self, params: Params) -> Any:
-        """The optimizer's first state."""
-        return jax.tree.map(jnp.asarray, self.optimizer.init(trained(params)))
-
-    def _error(self, params: Params, loss: Callable[[], Any]) -> jax.Array:
-        return _real(loss() if self.problem.error is None else self.problem.error(params))
-
-    def update(self, params: Params, opt_state: Any, t: Any) -> tuple[jax.Array, Any, Any]:
-        """One optimizer step: the loss before it, and the parameters and state after."""
-        loss, grads, moved = self.problem.gradient(params, self._key(t), step=t, run_key=self.key)
-        updates, opt_state = self.optimizer.update(
-            grads,
-            opt_state,
-            trained(params),
-            value=loss,
-            grad=grads,
-            value_fn=lambda weights: self.loss(with_trained(params, weights), t),
-        )
-        return loss, with_trained(moved, optax.apply_updates(trained(params), updates)), opt_state
-
-    def _judge(self, t: jax.Array, state: State, loss: jax.Array) -> State:
-        """Decide whether the run stops at step t, where its loss is `loss`."""
-        rules, streak, running = self.rules, state.streak, state.stopped_at == RUNNING
-        if rules.can_converge:
-            skipped = jnp.zeros_like(state.first_error)
-            error = _when(
-                rules.test_every, t, lambda: self._error(state.params, lambda: loss), skipped
-            )
-            goal = jnp.maximum((rules.tol or 0.0) * state.first_error, rules.atol or 0.0)
-            finite, tested = jnp.isfinite(error), running & (t % rules.test_every == 0)
-            streak = jnp.where(tested, jnp.where(finite & (error <= goal), streak + 1, 0), streak)
-        else:  # the gradient does not need the loss's value, which can cost as much again
-            finite = _is_finite(trained(state.params))
-        stops = running & ((streak >= rules.hold) | ~finite | (t >= rules.steps))
-        return state._replace(streak=streak, stopped_at=jnp.where(stops, t, state.stopped_at))
-
-    def step(self, state: State, t: jax.Array) -> State:
-        """Judge the parameters after t steps and, unless the run stops there, take the next."""
-        loss, params, opt_state = self.update(state.params, state.opt_state, t + 1)
-        params, opt_state = _cast_like((params, opt_state), (state.params, state.opt_state))
-        state = self._judge(t, state, loss)
-        running = state.stopped_at == RUNNING
-        if self.problem.measures_optimizer:  # otherwise nobody sees a stopped run's optimizer
-            opt_state = _select(running, opt_state, state.opt_state)
-        return state._replace(params=_select(running, params, state.params), opt_state=opt_state)
-
-    def _measure(self, state: State, t: jax.Array, rows: int | None = None) -> tuple[Any, Any]:
-        """The error; and the loss and the metrics."""
-        assessed = self.problem.assess(state.params, state.opt_state, rows)
-        error, metrics = jax.tree.map(_real, assessed)
-        loss = _real(self.loss(state.params, t + 1))
-        return loss if error is None else error, {"final_loss": loss, **metrics}
-
-    def record(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
-        """The loss and the metrics, as their curves have them."""
-        return self._measure(state, t, self.rules.curve_rows)[1]
+    def begin(self, variables: Leaves, first_error: jax.Array, goal: Goal) -> RunState:
+        """The state at step 0."""
+        weights, rest = self.functions.init_optimizer(variables)
+        state = RunState(weights, rest, first_error, *map(jnp.int32, (0, NEVER, RUNNING)))
+        return _if_finite(state) if self.tested == "never" else _judged(state, first_error, goal)
 
     def advance(
-        self, state: State, t: jax.Array, until: jax.Array
-    ) -> tuple[jax.Array, State, dict[str, jax.Array]]:
-        """Go from step t towards step `until`.
+        self, state: RunState, steps: jax.Array, goal: Goal, t: jax.Array, ends: jax.Array
+    ) -> tuple[RunState, tuple[Leaves, Leaves]]:
+        """Go from step t to each of `ends` in turn, but not beyond `steps`.
 
-        Return the step reached, the state there, and the histories recorded on the way.
+        Return the state there, and the path: what is to be measured at each of the ends.
         """
 
-        def repeat(body: Callable[..., Any], end: jax.Array, *loop: Any) -> Any:
-            def going(loop: Any) -> jax.Array:
-                return (loop[0] < end) & _in_any_run(loop[1].stopped_at == RUNNING)
+        def moving(state: RunState) -> jax.Array:
+            return (state.status == RUNNING) & (state.step < steps)
 
-            return lax.while_loop(going, lambda x: body(*x), loop)
+        def loop(body: Callable[..., Any], end: jax.Array, *carry: Any, block: int = 1) -> Any:
+            def going(t: jax.Array, state: RunState, *_: Any) -> jax.Array:
+                return (t < end) & self._in_any(moving(state))
 
-        def step(t: jax.Array, state: State) -> tuple[jax.Array, State]:
-            return t + 1, self.step(state, t)
+            return _while(going, body, carry, block)
 
-        every = self.rules.record_every
-        if every is None:
-            t, state = repeat(step, until, t, state)
-            return t, state, {}
+        def one_step(t: jax.Array, state: RunState) -> tuple[jax.Array, RunState]:
+            moved = self._step(t, state)
+            each = self.tested == "each step"
+            moved = self._test(t + 1, moved, goal) if each else _if_finite(moved)
+            return t + 1, self._where(moving(state), moved, state)
 
-        def record(t: jax.Array, state: State) -> dict[str, jax.Array]:
-            return as_record(self.record(state, t))
+        def test_then_step(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+            # Where the error is the loss, the gradient at the same weights has it for nothing.
+            state = _select(state.status == RUNNING, self._test(t, state, goal), state)
+            return t + 1, _select(moving(state) & (t < end), self._step(t, state), state)
 
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, t, state))
-        first_slot = -(-t // every)
+        def stretch(end: jax.Array, t: jax.Array, state: RunState, careful_until: jax.Array) -> Any:
+            # Weights that overflow stay so, and looking for that at each step would cost a fifth.
+            # So look after a stretch of steps, and if one has, take them again one at a time.
+            length = jnp.where(t < careful_until, 1, _STRETCH + t // _STRETCH)
+            last = self._of_all(jnp.where(moving(state), steps, NEVER)).min()
+            until = t + jnp.minimum(length, jnp.minimum(end, last) - t)
+            moved = _if_finite(lax.fori_loop(t, until, self._step, state))
+            again = (until > t + 1) & self._in_any(moving(state) & (moved.status == NOT_FINITE))
+            state = _select(moving(state) & ~again, moved, state)
+            return jnp.where(again, t, until), state, jnp.where(again, until, careful_until)
 
-        def stretch(t: jax.Array, state: State, records: Any) -> Any:
-            # A call that begins between two records writes a blank, which the next overwrites.
-            new, slot = (
-                _when(every, t, lambda: record(t, state), blank),
-                -(-t // every) - first_slot,
-            )
-            records = jax.tree.map(lambda column, x: column.at[slot].set(x), records, new)
-            return *repeat(step, t + jnp.minimum(until - t, every - t % every), t, state), records
+        def steps_until(end: jax.Array, t: jax.Array, state: RunState) -> RunState:
+            if self.tested == "with each gradient":
 
-        size = min(self.rules.records, RECORDS_A_CALL)
-        return repeat(
-            stretch, until, t, state, jax.tree.map(lambda x: jnp.zeros(size, x.dtype), blank)
+                def untested(t: jax.Array, state: RunState) -> jax.Array:
+                    return (t <= end) & self._in_any((state.status == RUNNING) & (state.step == t))
+
+                body = functools.partial(test_then_step, end)
+                return _while(untested, body, (t, state), self.block or 1)[1]
+            if self.tested == "each step" or self.block:
+                return loop(one_step, end, t, state, block=self.block or 1)[1]
+            return loop(functools.partial(stretch, end), end, t, state, t)[1]
+
+        def to_next_test(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+            until = t + jnp.minimum(end - t, goal.test_every - t % goal.test_every)
+            state = steps_until(until, t, state)
+            due = until % goal.test_every == 0
+            tested = lax.cond(due, lambda: self._test(until, state, goal), lambda: state)
+            return until, _select((state.status == RUNNING) & (state.step == until), tested, state)
+
+        def leg(carry: tuple[jax.Array, RunState], end: jax.Array) -> Any:
+            if self.tested == "sometimes":
+                state = loop(functools.partial(to_next_test, end), end, *carry)[1]
+            else:
+                state = steps_until(end, *carry)
+            return (end, state), self.functions.deploy(state.weights, state.rest)
+
+        (_, state), path = lax.scan(leg, (t, state), ends)
+        return state, path
+
+    def _step(self, t: jax.Array, state: RunState) -> RunState:
+        weights, rest = self.functions.step(state.weights, state.rest, *self._draw(t + 1))
+        return state._replace(weights=weights, rest=rest, step=state.step + 1)
+
+    def _test(self, t: jax.Array, state: RunState, goal: Goal) -> RunState:
+        variables, _ = self.functions.deploy(state.weights, state.rest)
+        return _judged(state, self.functions.error(variables, *self._draw(t + 1)), goal)
+
+    def _in_any(self, flag: jax.Array) -> jax.Array:
+        # One answer for all lanes: a loop whose condition differs by lane copies its state.
+        return self._of_all(flag).any()
+
+    def _of_all(self, x: jax.Array) -> jax.Array:
+        return functools.reduce(lax.all_gather, self.lanes, x)
+
+    def _where(self, moving: jax.Array, moved: RunState, state: RunState) -> RunState:
+        return _select(moving, moved, state) if self.lanes else moved  # alone, its loop has ended
+
+    def measure(
+        self, path: Any, step: jax.Array, steps: jax.Array, ends: jax.Array, wanted: jax.Array
+    ) -> Any:
+        """The measurements along a path, at its ends from `wanted[0]` to before `wanted[1]`.
+
+        The run has reached `step`, of at most `steps`.
+        """
+
+        def at(i: Any) -> Any:
+            draw = self._draw(jnp.minimum(ends[i], step) + 1, jnp.minimum(ends[i], steps) + 1)
+            return self.functions.measure(*jax.tree.map(lambda x: x[i], path), *draw)
+
+        def write(i: jax.Array, found: Any) -> Any:
+            return jax.tree.map(lambda column, x: column.at[i].set(x), found, at(i))
+
+        if len(ends) == 1:
+            return jax.tree.map(lambda x: x[None], at(0))
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((len(ends), *x.shape), x.dtype), jax.eval_shape(at, 0)
         )
-
-    def finish(self, state: State, t: jax.Array) -> dict[str, jax.Array]:
-        """The results of a run that has stopped, with the loss on the minibatch of step t."""
-        rules, (error, measured) = self.rules, self._measure(state, t)
-        blown = ~(error <= BLOW_UP * jnp.abs(state.first_error))
-        sound = _is_finite((measured["final_loss"], trained(state.params))) & ~blown
-        converged = state.streak >= rules.hold
-        survived = sound & (state.stopped_at == rules.steps)
-        held = jnp.where(converged, (rules.hold - 1) * rules.test_every, 0).astype(jnp.int32)
-        status = jnp.where(converged, CONVERGED, jnp.where(survived, MAX_STEPS, DIVERGED))
-        return {"status": status.astype(jnp.int8), "steps": state.stopped_at - held, **measured}
+        return lax.fori_loop(wanted[0], wanted[1], write, blank)
 
 
-def as_record(results: Mapping[str, Any]) -> dict[str, Any]:
-    """The loss and the metrics among `results`, under the names of their histories."""
-    return {
-        "loss" if name == "final_loss" else f"{name}_history": x
-        for name, x in results.items()
-        if name not in ("status", "steps")
-    }
+def _judged(state: RunState, error: jax.Array, goal: Goal) -> RunState:
+    tol, atol = goal.tol.astype(error.dtype), goal.atol.astype(error.dtype)
+    passes = error <= jnp.maximum(tol * state.first_error, atol)
+    since = jnp.where(passes, jnp.minimum(state.passing_since, state.step), NEVER)
+    status = jnp.where(state.step - since >= goal.held_for, REACHED_GOAL, RUNNING)
+    status = jnp.where(jnp.isfinite(error), status, NOT_FINITE).astype(jnp.int32)
+    return state._replace(passing_since=since, status=status)
 
 
-def _when(every: int, t: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute()` if t is a multiple of `every`, at no cost if it is not."""
-    return compute() if every == 1 else lax.cond(t % every == 0, compute, lambda: otherwise)
+def pooled(leaves: Leaves) -> Leaves:
+    """The same floats in fewer arrays, since an operation on each takes long to compile."""
+    floats = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+    small = [x.ravel() for x in floats if x.size < _SMALL and x.dtype == floats[0].dtype]
+    others = [x for x in floats if x.size >= _SMALL or x.dtype != floats[0].dtype]
+    return [jnp.concatenate(small), *others] if small else others
+
+
+def _if_finite(state: RunState) -> RunState:
+    finite = jnp.stack([jnp.isfinite(x).all() for x in pooled(state.weights)]).all()
+    return state._replace(status=jnp.where(finite, state.status, NOT_FINITE))
+
+
+def _select[T](condition: jax.Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(
+        lambda a, b: a if a is b else lax.select(condition, a, b), if_true, if_false
+    )
+
+
+def _while(going: Callable[..., Any], body: Callable[..., Any], carry: Any, block: int) -> Any:
+    """A while loop each of whose turns is `block` of `body`, masked once the loop is over."""
+
+    def turn(carry: Any) -> Any:
+        if block == 1:
+            return body(*carry)
+        return lax.fori_loop(0, block, lambda _, x: _select(going(*x), body(*x), x), carry)
+
+    return lax.while_loop(lambda x: going(*x), turn, carry)

@@ -1,214 +1,221 @@
-"""Finished runs on disk. docs/formats.md describes the folder.
+"""A folder of finished runs, and of checkpoints of the others. docs/formats.md describes it."""
 
-Each piece is written whole under a new name and never changed, so writers need no lock for them
-and readers never meet half of one. Only the manifest is rewritten, under a lock.
-"""
-
-import dataclasses
-import hashlib
+import functools
 import json
 import os
 import time
 import uuid
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import filelock
 import numpy as np
 
-from optlab_jax import files, results
-from optlab_jax.engine import grid as grids
-from optlab_jax.engine.grid import Axis, Grid, Group
-from optlab_jax.engine.identity import fingerprints
-from optlab_jax.engine.layout import Batch
-from optlab_jax.engine.request import Request, Rules
-from optlab_jax.engine.table import Column, Table
+from optlab_jax import files
+from optlab_jax.engine import manifest as manifests
+from optlab_jax.engine import pieces
+from optlab_jax.engine.axes import Label
+from optlab_jax.engine.manifest import Manifest
+from optlab_jax.engine.pieces import Found, Keys
+from optlab_jax.engine.table import Piece, Table, concatenated
+from optlab_jax.engine.trials import partition
 
-FORMAT_VERSION = 1
-_MANIFEST, _LOCK = "optlab-store.json", "optlab-store.lock"
-_FIELDS = {"format_version", "attrs", "sweep", "columns", "coords", "groups"}
-_FLUSH_SECONDS = 0.25, 30.0  # between these, a 200th of the time that the sweep has run
-
-
-def _group_name(grid: Grid, group: Group) -> str:
-    return json.dumps(grid.group_labels(group), sort_keys=True)
+_FLUSH_SECONDS = 0.25, 8.0  # between these, a 200th of the time that the sweep has run
+_CHECKPOINTS_KEPT = 2  # so that one may be damaged
 
 
-def _prefix(grid: Grid, group: Group) -> str:
-    """How the names of a group's pieces begin. Users' labels never enter a file name."""
-    return hashlib.sha256(_group_name(grid, group).encode()).hexdigest()[:16]
+class Part(NamedTuple):
+    """The points of a table that are of one group."""
+
+    labels: dict[str, Label]
+    points: np.ndarray
+    fingerprint: Callable[[Mapping[str, float]], dict[str, str]]  # taken at some point
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / _MANIFEST
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} is not a store: it has no {_MANIFEST}.")
-    try:
-        manifest = json.loads(path.read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
-        if not newer and (missing := _FIELDS - set(manifest)):
-            raise KeyError(*missing)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{path} is damaged ({error}). Restore it, or use a new folder."
-        ) from error
-    if newer:
-        raise ValueError(
-            f"{folder} has store format {manifest['format_version']}, newer than this release's"
-            f" {FORMAT_VERSION}. Upgrade optlab_jax to open it."
-        )
-    return manifest
-
-
-def _describe(request: Request, table: Table, attrs: Mapping[str, Any]) -> dict[str, Any]:
-    grid = request.grid
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "attrs": attrs,
-        "sweep": {
-            **dataclasses.asdict(request.rules),
-            "precision": attrs["precision"],
-            **{f"jax_{name}": value for name, value in request.settings.items()},
-            "fixed settings": {name: grids.label(value) for name, value in request.fixed.items()},
-            "axes": {name: labels.dtype.kind for name, labels in grid.coords().items()},
-        },
-        "columns": table.columns,
-        "coords": {name: labels.tolist() for name, labels in grid.coords().items()},
-        "groups": {_group_name(grid, g): fingerprints(request, g) for g in grid.groups()},
-    }
-    return json.loads(json.dumps(manifest))
-
-
-def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    for name, value in new["sweep"].items():
-        if old["sweep"].get(name) != value:
-            return f"it has {name} = {old['sweep'].get(name)}, and this call has {value}"
-    common = [name for name in new["groups"] if name in old["groups"]]
-    if not common:
-        return (
-            f"it can only be checked against a call that includes one of {', '.join(old['groups'])}"
-        )
-    for name in common:
-        for part, digest in new["groups"][name].items():
-            if old["groups"][name][part] != digest:
-                changed = [k for k in results.versions() if old["attrs"].get(k) != new["attrs"][k]]
-                hint = "".join(f"; it was made with {k} {old['attrs'].get(k)}" for k in changed)
-                return f"its {part} differs{'' if name == '{}' else f' for {name}'}{hint}"
-    return None
-
-
-def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    coords = {k: list(dict.fromkeys(v + new["coords"][k])) for k, v in old["coords"].items()}
-    return {**old, "coords": coords, **{k: new[k] | old[k] for k in ("groups", "columns")}}
+def _paths(folder: Path, name: str, *suffixes: str) -> Iterator[Path]:
+    for suffix in suffixes:
+        yield from sorted(folder.glob(f"{manifests.prefix(name)}-*{suffix}"))
 
 
 class Store:
-    """A folder of finished runs, matched to a table."""
+    """A folder matched to a table, which it fills with the runs that it has."""
 
-    def __init__(self, folder: Path, table: Table) -> None:
-        self._folder, self._table = folder, table
-        self._prefixes = [_prefix(table.grid, group) for group in table.grid.groups()]
-        self._unsaved: dict[int, list[Batch]] = {}
+    checkpoint_seconds = 20.0
+
+    def __init__(
+        self, path: str | os.PathLike[str], table: Table, parts: list[Part], manifest: Manifest
+    ) -> None:
+        self._folder, self._table, self._manifest = Path(path).expanduser(), table, manifest
+        trials = table.trials
+        self._parts = {manifests.group_name(part.labels): part for part in parts}
+        self._keys = {k: Keys(trials, p.points, set(p.labels)) for k, p in self._parts.items()}
+        self._name_of = np.empty(len(trials.steps), object)  # of each point's group
+        for name, part in self._parts.items():
+            self._name_of[part.points] = name
+        self._limits = np.repeat(trials.steps, len(trials.seeds))
+        self.reached = np.full(len(trials), -1, np.int32)  # by the furthest state of each row
+        self._sources: list[tuple[Path, str]] = []
+        self._source_of = np.zeros(len(trials), np.int32)
+        self._checkpoints: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # rows, and later ones
+        self._unsaved: dict[str, list[Piece]] = {}
         self._opened = self._flushed = time.monotonic()
+        self._read = functools.lru_cache(2)(self._read_source)
+        self._manifest["groups"] = {}
+        if old := self._checked():
+            table.attrs.setdefault("backend", old["attrs"]["backend"])
+            self._load(old["keeps_state"])
 
-    def load(self) -> list[Path]:
-        """Fill the table from the pieces on disk. Name the damaged ones, and return them."""
-        import pandas as pd
+    def _refuse(self, difference: str) -> ValueError:
+        return ValueError(
+            f"The store {self._folder} belongs to another sweep: {difference}."
+            " Use a new folder, or repeat the call that made this one."
+        )
 
-        grid, damaged = self._table.grid, []
-        sizes, groups = grid.sizes(True), {prefix: i for i, prefix in enumerate(self._prefixes)}
-        indexes = {name: pd.Index(grid.coords()[name]) for name in (*sizes, "seed")}
-        for path in sorted(self._folder.glob("*-*.npz")):
-            if (group := groups.get(path.name.partition("-")[0])) is None:
-                continue
-            try:
-                with np.load(path) as piece:
-                    runs = piece["runs"]  # reading it checks the archive's CRC
-                found = [index.get_indexer(runs[name]) for name, index in indexes.items()]
-                columns = {n: runs[n] for n in runs.dtype.names if n in self._table.columns}
-            except PermissionError, MemoryError:
-                raise
-            except Exception as error:  # damage can surface as nearly any error of zipfile or NumPy
-                message = f"{path} is damaged ({error}). Its runs count as not yet done."
-                warnings.warn(message, stacklevel=4)
-                damaged.append(path)
-                continue
-            wanted = np.min(found, axis=0) >= 0
-            *positions, seeds = (position[wanted] for position in found)
-            points = np.ravel_multi_index([0 * seeds, *positions], (1, *sizes.values()))
-            self._table.add(Batch(group, points, seeds), {n: c[wanted] for n, c in columns.items()})
-        return damaged
+    def _checked(self) -> Manifest | None:
+        """The folder's manifest, if it has one, after refusing another sweep's."""
+        folder, trials, groups = self._folder, self._table.trials, self._manifest["groups"]
+        entries = folder.iterdir() if folder.is_dir() else ()
+        names = {entry.name for entry in entries if not entry.name.startswith(files.PARTIAL)}
+        if manifests.NAME not in names and (others := sorted(names - {manifests.LOCK})):
+            raise ValueError(
+                f"{folder} holds other files, such as {others[0]}, and is not a store."
+                " Give `store` a new or empty folder."
+            )
+        old = manifests.read(folder) if manifests.NAME in names else None
+        if old and old["format_version"] == 1:
+            raise ValueError(
+                f"{folder} has store format 1, to which no runs can be added. `open_store` reads"
+                " it; for more runs, use a new folder."
+            )
+        for name, part in self._parts.items():
+            first = trials.labels(part.points[0], trials.axes.keys() - part.labels.keys())
+            at = (old["groups"] if old else {}).get(name, {}).get("at", first)
+            if groups.get(name, {}).get("at") != at and at.keys() == first.keys():
+                groups[name] = part.fingerprint(at) | {"at": at}
+        if old and (difference := manifests.difference(old, self._manifest)):
+            raise self._refuse(difference)
+        return old
 
-    def note(self, runs: Batch | None) -> None:
-        """Take note of runs that have reached the table, and write them when it is time."""
-        if runs is not None:
-            self._unsaved.setdefault(runs.group, []).append(runs)
+    def join(self) -> None:
+        """Enter this call in the manifest, before it writes a run."""
+        files.writable_folder(self._folder)
+        self._manifest["attrs"] = self._table.attrs
+        with filelock.FileLock(self._folder / manifests.LOCK):
+            old = self._checked()
+            manifest = manifests.merged(old, self._manifest) if old else self._manifest
+            with files.replacing(self._folder / manifests.NAME) as partial:
+                partial.write_text(json.dumps(manifest, indent=1))
+        self._drop_checkpoints()
+
+    def _load(self, any_length: bool) -> None:
+        for name, keys in self._keys.items():
+            ended, going = (
+                _paths(self._folder, name, suffix) for suffix in (pieces.ENDED, pieces.CHECKPOINT)
+            )
+            for path in ended:
+                if found := pieces.read(path, keys, any_length, set_aside=True):
+                    self._take_ended(path, name, found, any_length)
+            for path in going:
+                if (found := pieces.read(path, keys, True, set_aside=True)) and len(found.limits):
+                    self._note_states(path, name, found.piece)
+
+    def _take_ended(self, path: Path, name: str, found: Found, any_length: bool) -> None:
+        piece, limits = found
+        wanted = self._limits[piece.rows]
+        if not any_length and len(other := np.flatnonzero(limits != wanted)):
+            i = other[0]
+            raise self._refuse(f"a run has steps = {limits[i]}, and in this call {wanted[i]}")
+        if piece.states is not None or not self._manifest["keeps_state"]:
+            done = piece.take(limits == wanted)
+            self._table.add(done.rows, done.columns)
+        self._note_states(path, name, piece)
+
+    def _note_states(self, path: Path, name: str, piece: Piece) -> None:
+        if piece.states is None:
+            return
+        rows, reached = piece.rows, piece.reached
+        better = (self.reached[rows] <= reached) & (reached <= self._limits[rows])
+        self.reached[rows[better]] = reached[better]
+        self._source_of[rows[better]] = len(self._sources)
+        self._sources.append((path, name))
+        if not piece.ended and (reached <= self._limits[rows]).all():
+            self._checkpoints[path] = rows, reached
+
+    def _read_source(self, source: int) -> Found | None:
+        path, name = self._sources[source]
+        return pieces.read(path, self._keys[name], True, set_aside=True)
+
+    def checkpoint(self, rows: np.ndarray) -> Piece | None:
+        """The furthest states of rows of one group that have reached one step, if it has them."""
+        parts, reached = [], int(self.reached[rows[0]])
+        records = self._table.rules.records(reached)
+        histories = {name for name, column in self._table.columns.items() if column.history_of}
+        for own in partition(rows, [self._source_of[rows]]):
+            if reached < 0 or (found := self._read(int(self._source_of[own[0]]))) is None:
+                return None
+            piece = found.piece.take(np.flatnonzero(np.isin(found.piece.rows, own)))
+            columns = {k: x[:, :records] for k, x in piece.columns.items() if k in histories}
+            parts.append(piece._replace(columns=columns))
+        whole = concatenated(parts)
+        return whole.take(np.argsort(whole.rows))
+
+    def note(self, piece: Piece | None) -> None:
+        """Take a piece that has reached the table, and write when it is time."""
+        if piece is not None:
+            name = self._name_of[piece.rows[0] // len(self._table.trials.seeds)]
+            if piece.states is None:
+                self._unsaved.setdefault(name, []).append(piece)
+            else:
+                self._write(name, piece)
         now = time.monotonic()
         if now - self._flushed >= np.clip((now - self._opened) / 200, *_FLUSH_SECONDS):
             self.flush()
 
     def flush(self) -> None:
-        grid = self._table.grid
-        for group, batches in list(self._unsaved.items()):
-            points, seeds = np.concatenate([(b.points, b.seeds) for b in batches], axis=1)
-            columns = {name: data[group, points, seeds] for name, data in self._table.data.items()}
-            columns |= grid.values_at(points) | {"seed": grid.seeds[seeds]}
-            runs = np.empty(len(seeds), [(n, c.dtype, c.shape[1:]) for n, c in columns.items()])
-            for name, column in columns.items():
-                runs[name] = column
-            path = self._folder / f"{self._prefixes[group]}-{uuid.uuid4().hex}.npz"
-            try:
-                with files.replacing(path) as partial, partial.open("wb") as file:
-                    np.savez(file, runs=runs)
-            except OSError as error:
-                raise OSError(
-                    error.errno,
-                    f"Cannot write to the store {self._folder}: {error.strerror}. What it holds is"
-                    " intact: mend that, and repeat the call to resume.",
-                ) from error
-            del self._unsaved[group]
+        for name in list(self._unsaved):
+            self._write(name, concatenated(self._unsaved[name]))
+            del self._unsaved[name]
         self._flushed = time.monotonic()
+        self._drop_checkpoints()
+
+    def _write(self, name: str, piece: Piece) -> None:
+        suffix = pieces.ENDED if piece.ended else pieces.CHECKPOINT
+        path = self._folder / f"{manifests.prefix(name)}-{uuid.uuid4().hex}{suffix}"
+        kept = {k: x for k, x in piece.columns.items() if k in self._table.columns}
+        pieces.write(path, piece._replace(columns=kept), self._keys[name], self._limits[piece.rows])
+        self._note_states(path, name, piece)
+
+    def _drop_checkpoints(self) -> None:
+        """Delete those whose runs have all ended, or have enough later ones."""
+        for path, (rows, reached) in list(self._checkpoints.items()):
+            later = np.zeros(len(rows), int)
+            for others, further in self._checkpoints.values():
+                _, own, theirs = np.intersect1d(rows, others, return_indices=True)
+                later[own] += further[theirs] > reached[own]
+            if np.all(~self._table.pending_at(rows) | (later >= _CHECKPOINTS_KEPT)):
+                path.unlink(missing_ok=True)
+                del self._checkpoints[path]
 
 
-def attach(
-    path: str | os.PathLike[str], request: Request, table: Table, attrs: Mapping[str, Any]
-) -> Store:
-    """Make or join the store at `path`, and load what it has of this sweep into `table`."""
-    folder = files.writable_folder(path)
-    names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(files.PARTIAL)}
-    if _MANIFEST not in names and (others := sorted(names - {_LOCK})):
-        raise ValueError(
-            f"{folder} holds other files, such as {others[0]}, and is not a store."
-            " Give `store` a new or empty folder."
-        )
-    manifest = _describe(request, table, attrs)
-    with filelock.FileLock(folder / _LOCK):
-        if (folder / _MANIFEST).exists():
-            old = _read_manifest(folder)
-            if difference := _difference(old, manifest):
-                raise ValueError(
-                    f"The store {folder} belongs to another sweep: {difference}."
-                    " Use a new folder, or repeat the call that made this one."
-                )
-            manifest = _merged(old, manifest)
-        with files.replacing(folder / _MANIFEST) as partial:
-            partial.write_text(json.dumps(manifest, indent=1))
-    store = Store(folder, table)
-    for piece in store.load():
-        piece.rename(piece.with_suffix(".damaged"))
-    return store
-
-
-def read(path: str | os.PathLike[str]) -> tuple[Table, dict[str, Any]]:
-    """Everything in a store, and the attributes of the sweep that made it."""
+def read(path: str | os.PathLike[str]) -> tuple[Table, np.ndarray]:
+    """Each run of a store at the greatest `steps` with which it has ended, and those `steps`."""
     folder = Path(path).expanduser()
-    manifest = _read_manifest(folder)
-    coords = manifest["coords"]
-    optimizers, seeds = coords.pop("optimizer", None), np.array(coords.pop("seed"))
-    grid = Grid(optimizers, {name: Axis(v, np.array(v)) for name, v in coords.items()}, seeds)
-    rules = Rules(**{f.name: manifest["sweep"].get(f.name) for f in dataclasses.fields(Rules)})
-    table = Table(grid, rules, {name: Column(*c) for name, c in manifest["columns"].items()})
-    Store(folder, table).load()
-    return table, manifest["attrs"]
+    manifest = manifests.read(folder)
+    table = manifests.empty_table(manifest)
+    trials, limits = table.trials, np.full(len(table.trials), -1)
+    # The release that wrote format 1 took a piece with very many columns for a damaged one.
+    suffixes = [pieces.ENDED, *[pieces.DAMAGED] * (manifest["format_version"] == 1)]
+    for name in manifest["groups"]:
+        labels = {k: v for k, v in json.loads(name).items() if k in trials.axes}
+        points = np.arange(len(trials.steps))
+        for axis, value in labels.items():
+            points = points[trials.column(axis, points) == value]
+        keys = Keys(trials, points, set(labels))
+        for file in _paths(folder, name, *suffixes):
+            if found := pieces.read(file, keys, False, set_aside=False):
+                further = found.limits > limits[found.piece.rows]
+                piece = found.piece.take(further)
+                table.add(piece.rows, piece.columns)
+                limits[piece.rows] = found.limits[further]
+    return table, limits

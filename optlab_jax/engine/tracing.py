@@ -1,172 +1,266 @@
-"""`Run`, traced for a group as functions of a point and a seed.
+"""A problem and an optimizer, checked and traced into the `Functions` of a run.
 
-The user's functions are traced anew in every sweep, and the arrays that they close over become
-arguments, so changed data can never meet an old constant.
+Those take and give flat lists of arrays, so nothing after this meets a type of the user's.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
-from jax.interpreters import partial_eval
 
-from optlab_jax.engine import rewrites
-from optlab_jax.engine.grid import Group
-from optlab_jax.engine.layout import Calls, Layout
-from optlab_jax.engine.request import Request, Rules
-from optlab_jax.engine.run import Run, State
-from optlab_jax.problems.base import Problem, is_key
+from optlab_jax.engine import jaxprs, optimizing, shapes
+from optlab_jax.engine.rules import Rules
+from optlab_jax.engine.run import Functions, pooled
+from optlab_jax.engine.traced import Arrays, Draft, Tree
+from optlab_jax.problems.base import Part, Problem, Variables, trained, with_trained
 
-_SEED, _STEP = np.uint32(0), np.int32(0)
+_RESERVED = ("status", "steps", "final_loss", "loss")
 
 
-class Traced(NamedTuple):
-    """A function of arrays alone: `call(constants, *args)`."""
-
-    call: Callable[..., Any]
-    constants: list[Any]
-    jaxpr: Any
-    args: tuple[Any, ...]  # what it was traced with
-    result: Any  # its shapes and dtypes
+class Drafts(NamedTuple):
+    functions: Functions[Draft]
+    metrics: Draft  # the user's alone, by which a store knows them
+    weights: Tree  # the shapes of a run's `weights`
+    rest: Tree  # and of its `rest`: the untrained state and the optimizer's
 
 
-def trace(function: Callable[..., Any], *args: Any, rewrite: Any = lambda jaxpr: jaxpr) -> Traced:
-    # JAX remembers the trace of a function that it has seen, so it is shown a new one.
-    closed, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    jaxpr, structure = rewrite(closed.jaxpr), jax.tree.structure(result)
-
-    def call(constants: list[Any], *args: Any) -> Any:
-        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
-        return jax.tree.unflatten(structure, leaves)
-
-    return Traced(call, list(closed.consts), jaxpr, args, result)
+def _real(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
 
 
-def _pruned(jaxpr: Any) -> Any:
-    """JAX lowers dead code too in a program that keeps its unused arguments."""
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+def _flat(draft: Draft) -> Draft:
+    """A draft each of whose results is a list of leaves."""
+    return draft._replace(result=tuple(map(jax.tree.leaves, draft.result)))
 
 
-def _unfolded(problem: Problem) -> Problem:
-    """The problem with matrix products for convolutions, before its gradient is taken."""
-
-    def call(function: Callable[..., Any], *args: Any) -> Any:
-        traced = trace(
-            function, *args, rewrite=lambda jaxpr: rewrites.rewritten(jaxpr, rewrites.convolutions)
-        )
-        return traced.call(traced.constants, *args)
-
-    given = {name: getattr(problem, name) for name in ("loss", "loss_and_state", "error")}
-    changed: Any = {name: functools.partial(call, f) for name, f in given.items() if f is not None}
-    return dataclasses.replace(problem, **changed)
+def _state(variables: Tree) -> Tree:
+    return variables.state if isinstance(variables, Variables) else None
 
 
-def _packed(tree: Any) -> Any:
-    """Tiles are repacked in NumPy, which cannot hold a key."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
-
-
-def _kinds_of_key(tree: Any) -> Any:
-    return jax.tree.map(lambda x: is_key(x) and jax.random.key_impl(x), tree)
-
-
-def _unpacked(tree: Any, kinds: Any) -> Any:
-    return jax.tree.map(lambda x, k: jax.random.wrap_key_data(x, impl=k) if k else x, tree, kinds)
-
-
-def _shapes(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+def _require_real(name: str, value: Any, *, scalar: bool = True, floating: bool = False) -> None:
+    is_array = hasattr(value, "shape")
+    kinds = (jnp.floating,) if floating else (jnp.floating, jnp.integer, jnp.bool)
+    is_real = is_array and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
+    if is_real and (value.shape == () or not scalar):
+        return
+    found = f"{value.dtype} of shape {value.shape}" if is_array else f"a {type(value).__name__}"
+    raise ValueError(
+        f"{name} must return one real scalar, but returns {found}. Reduce it, for example with"
+        " jnp.mean."
+        if scalar
+        else f"{name} must return one real scalar or array, but returns {found}."
+        " Make a metric of each part."
+    )
 
 
 class TracedProblem:
-    """What optimizers share: `start`; and `finish` and `record`, unless those read their state."""
+    """What all optimizers share. The user's functions are called here, and not again."""
 
-    def __init__(self, request: Request, group: Group) -> None:
-        self._request, self._group = request, group
-        point = {k: x for k, x in request.example_point.items() if request.problem.takes(k)}
-        self._who = point, _SEED
-        self._measuring: dict[Any, Traced] = {}
+    def __init__(self, problem: Problem, rules: Rules, arrays: Arrays) -> None:
+        self._problem, self._rules, self._draft = problem, rules, arrays.draft
+        key = jax.eval_shape(lambda: jax.random.key(0))  # anew, since the generator may differ
+        self._draw = key, jax.eval_shape(jnp.int32, 0), key
+        self._measuring: dict[str, tuple[Draft, Draft, Draft]] = {}
 
-        def start(*who: Any) -> State:
-            run = self._run(*who)
-            state = run.start()._replace(opt_state=None)
-            self.kinds = _kinds_of_key(state)
-            self.measures_optimizer = run.problem.measures_optimizer
-            return _packed(state)
+        init = self._draft(problem.init, key)
+        if not jaxprs.arguments_used(init.jaxpr)[0]:
+            _require_repeatable("`init`", init, lambda: self._draft(problem.init, key))
+        self._loss, self._variables = self._trace_loss(init.result)
+        self._gradient = self._draft(self._differentiate, self._variables, *self._draw)
+        self._init = self._draft(
+            lambda key: jax.tree.leaves(shapes.like(init(key), self._variables)), key
+        )
+        self._value = self._draft(lambda *x: _real(self._loss(*x)[0]), self._variables, *self._draw)
+        self._error = self._trace_error()
 
-        self.start = trace(start, *self._who, rewrite=_pruned)
+    def _evaluate(self, variables: Tree, key: jax.Array, step: Any, run_key: jax.Array) -> Any:
+        value, state = self._problem.evaluate(variables, key, step=step, run_key=run_key)
+        return value, _state(variables) if self._problem.loss_and_state is None else state
 
-    def measured(self, state: State) -> State:
-        """What `finish` is given."""
-        return state if self.measures_optimizer else state._replace(opt_state=None)
+    def _trace_loss(self, start: Tree) -> tuple[Draft, Tree]:
+        """The loss with the next state, and the shapes that the variables keep."""
 
-    def measuring(self, method: Callable[..., Any], state: State, kinds: State) -> Traced:
-        """`Run.finish` or `Run.record`, for a state of these shapes and kinds of key."""
+        def loss_of(weights: Tree) -> jax.Array:
+            state = jax.tree.map(jnp.zeros_like, _state(start))
+            variables = Variables(weights, state) if isinstance(start, Variables) else weights
+            return self._evaluate(variables, key := jax.random.key(0), jnp.int32(1), key)[0]
 
-        def measure(point: Any, seed: jax.Array, state: State, t: jax.Array) -> Any:
-            return method(self._run(point, seed), _unpacked(state, self.measured(kinds)), t)
+        weights = shapes.trainable(loss_of, trained(start))
 
-        if method not in self._measuring or self.measures_optimizer:
-            args = *self._who, self.measured(state), _STEP
-            self._measuring[method] = trace(measure, *args, rewrite=_pruned)
-        return self._measuring[method]
+        def variables(state: Tree) -> Tree:
+            return Variables(weights, state) if isinstance(start, Variables) else weights
 
-    def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
-        request, idle = self._request, optax.with_extra_args_support(optax.identity())
-        problem = request.problem.build(request.values(self._group, point))
-        return Run(problem, idle, request.rules, jax.random.key(seed))
+        def trace(state: Tree) -> Draft:
+            return self._draft(self._evaluate, variables(state), *self._draw)
+
+        loss, state = shapes.settled("The problem's state", trace, _state(start))
+        _require_real("The loss", loss.result[0], floating=True)
+        _require_repeatable("The loss", loss, lambda: trace(state))
+        return loss, variables(state)
+
+    def _differentiate(self, variables: Tree, *draw: jax.Array) -> Any:
+        def loss(weights: Tree) -> Any:
+            return self._loss(with_trained(variables, weights), *draw)
+
+        differentiate = jax.value_and_grad(loss, has_aux=True, allow_int=True)
+        (value, state), grads = differentiate(trained(variables))
+        # JAX's gradient by a complex number is the conjugate of the direction of ascent.
+        return value, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads), state
+
+    def _trace_error(self) -> Draft:
+        if (own := self._problem.error) is None:
+            if self._rules.can_converge and any(jaxprs.arguments_used(self._value.jaxpr)[-3:]):
+                raise ValueError(
+                    "This loss changes with its key or step, so one lucky minibatch would meet the"
+                    " tolerance. Give the Problem an `error` that does not, such as the loss over"
+                    " all the data; if that is costly, set `test_every`."
+                )
+            return self._value
+
+        def error(variables: Tree, key: jax.Array, step: jax.Array, run_key: jax.Array) -> Any:
+            return own(variables, step - 1) if isinstance(own, Part) else own(variables)
+
+        found = self._draft(error, self._variables, *self._draw)
+        _require_real("The error", found.result)
+        return self._draft(lambda *x: _real(found(*x)), self._variables, *self._draw)
+
+    def _lowest(self, variables: Tree, *draw: jax.Array) -> jax.Array:
+        """The loss well past where its slope would take it to 0: negative only if it can be."""
+        value, grads, _ = self._gradient(variables, *draw)
+        pairs = zip(*map(jax.tree.leaves, (trained(variables), grads)), strict=True)
+        moved = [(x, g) if jnp.issubdtype(x.dtype, jnp.inexact) else (x, None) for x, g in pairs]
+        length = 4 * _real(value) / sum(_real(abs(g) ** 2).sum() for _, g in moved if g is not None)
+        leaves = [x if g is None else x - length.astype(g.dtype) * g for x, g in moved]
+        beyond = jax.tree.unflatten(jax.tree.structure(trained(variables)), leaves)
+        return jnp.fmin(_real(value), self._error(with_trained(variables, beyond), *draw))
+
+    def _trace_measuring(self, opt_state: Tree) -> tuple[Draft, Draft, Draft]:
+        """The user's metrics, and the run's `measure` and `record`."""
+        problem, args = self._problem, (self._variables, opt_state)
+
+        def measure(assess: Draft, variables: Tree, opt_state: Tree, *draw: jax.Array) -> Any:
+            error, metrics = jax.tree.map(_real, assess(variables, opt_state, draw[1] - 1))
+            loss = self._value(variables, *draw)
+            found = {
+                "values": {"final_loss": loss, **metrics},
+                "error": loss if error is None else error,
+            }
+            sizes = (
+                _real(abs(x)).max(initial=0) for x in pooled(jax.tree.leaves(trained(variables)))
+            )
+            probes = error is None and self._rules.tol is not None
+            lowest = self._lowest(variables, *draw) if probes else found["error"]
+            return found | {"size": functools.reduce(jnp.maximum, sizes), "lowest": lowest}
+
+        def trace(assess: Draft) -> Draft:
+            return self._draft(functools.partial(measure, assess), *args, *self._draw)
+
+        def assessing(rows: int | None) -> Draft:
+            return self._draft(lambda v, s, t: problem.assess(v, s, rows, t), *args, self._draw[1])
+
+        assess = assessing(None)
+        for name, metric in assess.result[1].items():
+            if name in _RESERVED or not isinstance(name, str):
+                raise ValueError(f"The result cannot have a metric named {name!r}. Rename it.")
+            _require_real(f"The metric {name!r}", metric, scalar=False)
+        whole = trace(assess)
+        if (rows := self._rules.curve_rows) is None:
+            return assess, whole, whole
+        return assess, whole, trace(assessing(rows))
+
+    def first_weights(self) -> Tree:
+        """Zeros in the weights' shapes."""
+        return jax.tree.map(jnp.zeros_like, trained(self._variables))
+
+    def with_optimizer(self, optimizer: optax.GradientTransformation) -> Drafts:
+        def variables_of(weights: Tree, state: Tree) -> Tree:
+            return (
+                with_trained(self._variables, weights)
+                if state is None
+                else Variables(weights, state)
+            )
+
+        def step(weights: Tree, state: Tree, opt_state: Tree, *draw: jax.Array) -> Any:
+            def gradient(weights: Tree) -> Any:
+                return self._gradient(variables_of(weights, state), *draw)
+
+            value, grads, after = gradient(optimizing.descending(weights))
+            weights, opt_state = optimizing.update(
+                optimizer,
+                lambda weights: gradient(weights)[:2],
+                lambda weights: self._loss(variables_of(weights, state), *draw)[0],
+                (value, grads),
+                opt_state,
+                weights,
+            )
+            return weights, after, opt_state
+
+        init = self._draft(lambda v: optimizing.init(optimizer, trained(v)), self._variables)
+        weights, state = init.result[0], _state(self._variables)
+        stepped, opt_state = shapes.settled(
+            "The optimizer's state",
+            lambda opt_state: self._draft(step, weights, state, opt_state, *self._draw),
+            init.result[1],
+        )
+        rest = state, opt_state
+        seen = opt_state if self._problem.measures_optimizer else None
+
+        def init_optimizer(variables: Tree) -> Any:
+            weights, opt_state = init(variables)
+            return weights, shapes.like((_state(variables), opt_state), rest)
+
+        def step_in_place(*args: Tree) -> Any:
+            weights, *after = stepped(*args)
+            return weights, shapes.like(tuple(after), rest)
+
+        def deploy(weights: Tree, rest: Tree) -> Any:
+            variables = variables_of(optimizing.deployed(weights, rest[1]), rest[0])
+            return variables, None if seen is None else rest[1]
+
+        if (form := str(seen)) not in self._measuring:
+            self._measuring[form] = self._trace_measuring(seen)
+        metrics, measure, record = self._measuring[form]
+        functions = Functions(
+            self._init,
+            self._value,
+            self._error,
+            measure,
+            record,
+            _flat(self._draft(init_optimizer, self._variables)),
+            _flat(self._draft(step_in_place, weights, rest, *self._draw)),
+            _flat(self._draft(deploy, weights, rest)),
+        )
+        return Drafts(functions, metrics, weights, rest)
 
 
-class TracedRun:
-    """A group's `start`, `prime`, `advance`, `record` and `finish`, for any point and seed."""
+def _require_repeatable(what: str, first: Draft, again: Callable[[], Draft]) -> None:
+    """Refuse a function that Python gives other data at each call: a trace keeps the first."""
 
-    def __init__(self, request: Request, group: Group, problems: dict[Any, TracedProblem]) -> None:
-        which = request.problem_of(group)
-        problem = problems[which] = problems.get(which) or TracedProblem(request, group)
-        self.request, self._group, self.measured = request, group, problem.measured
-        self._who = request.example_point, _SEED
-        self._advances: dict[Calls, Traced] = {}
+    def digest(draft: Draft) -> str:
+        # Large arrays that are equal are one object by now, and need no hashing.
+        return jaxprs.digest(jaxprs.opened(draft.jaxpr))
 
-        def prime(point: Any, seed: jax.Array, params: Any) -> Any:
-            opt_state = self._run(point, seed).prime(_unpacked(params, problem.kinds.params))
-            self._kinds = problem.kinds._replace(opt_state=_kinds_of_key(opt_state))
-            return _packed(opt_state)
+    try:
+        second = again()
+    except StopIteration:
+        second = None
+    if (
+        second is None
+        or digest(first) != digest(second)
+        or not all(map(_same, first.jaxpr.consts, second.jaxpr.consts, strict=True))
+    ):
+        raise ValueError(
+            f"{what} computes something else at each call, as if it took data from an iterator or"
+            " from NumPy's random numbers. Compiled, it would repeat the first for ever. Draw from"
+            " its `key` with jax.random, or give the data to `ol.from_loss`."
+        )
 
-        self.start, state = problem.start, _shapes(problem.start.result)
-        self.prime = trace(prime, *self._who, state.params, rewrite=_pruned)
-        self._state = state._replace(opt_state=_shapes(self.prime.result))
-        self.finish = self.record = problem.measuring(Run.finish, self._state, self._kinds)
-        if request.rules.curve_rows is not None:
-            self.record = problem.measuring(Run.record, self._state, self._kinds)
 
-    def advance(self, layout: Layout, rules: Rules) -> Traced:
-        calls = layout.calls(rules)
-
-        def advance(point: Any, seed: jax.Array, state: State, t: jax.Array, until: Any) -> Any:
-            run, state = self._run(point, seed), _unpacked(state, self._kinds)
-            if layout.unfolds:
-                run = dataclasses.replace(run, problem=_unfolded(run.problem))
-            if calls == "each step":
-                return t + 1, _packed(run.step(state, t)), {}
-            if calls == "each record":
-                run = dataclasses.replace(run, rules=run.rules.unrecorded)
-            t, state, records = run.advance(state, t, until)
-            return t, _packed(state), records
-
-        def rewrite(jaxpr: Any) -> Any:
-            if not layout.hardware.is_cpu or layout.unfolds:  # patches are faster as they are
-                return _pruned(jaxpr)
-            return rewrites.rewritten(_pruned(jaxpr), rewrites.transposed_products)
-
-        if calls not in self._advances:
-            args = *self._who, self._state, _STEP, _STEP
-            self._advances[calls] = trace(advance, *args, rewrite=rewrite)
-        return self._advances[calls]
-
-    def _run(self, point: dict[str, Any], seed: jax.Array) -> Run:
-        request = self.request
-        return Run(*request.build(self._group, point), request.rules, jax.random.key(seed))
+def _same(a: Any, b: Any) -> bool:
+    if a is b or any(isinstance(x, jax.core.Tracer) for x in (a, b)):
+        return a is b
+    return jaxprs.same_bytes(a, b)

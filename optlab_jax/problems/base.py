@@ -126,13 +126,6 @@ class Problem:
             params = params._replace(state=optax.tree.cast_like(state, params.state))
         return value, grads, params
 
-    def measure(self, params: Params, opt_state: Any) -> dict[str, Any]:
-        """Every metric, by name."""
-        return {
-            name: call_with(f, params, opt_state=opt_state)
-            for name, f in (self.metrics or {}).items()
-        }
-
     def assess(
         self, params: Params, opt_state: Any, rows: int | None = None, step: Any = 1
     ) -> tuple[Any, dict[str, Any]]:

@@ -10,7 +10,7 @@ import xarray as xr
 
 import optlab_jax as ol
 from optlab_jax.analysis.summary import summary
-from optlab_jax.engine import local, programs
+from optlab_jax.engine import local
 
 compare = functools.partial(ol.compare, progress=False, show=False, seeds=8, steps=1)
 
@@ -49,7 +49,7 @@ def test_tunes_on_validation_and_reports_on_test(capsys):
 
 
 @pytest.mark.parametrize("train_loss", [None, 0.05])
-def test_the_reported_runs_are_those_of_a_sweep_at_the_best_setting(train_loss, monkeypatch):
+def test_the_reported_runs_are_those_of_a_sweep_at_the_best_setting(train_loss, built):
     def optimizer(learning_rate, steps_back):
         return ol.sgd(learning_rate * (1 - steps_back), 0.5)
 
@@ -57,12 +57,8 @@ def test_the_reported_runs_are_those_of_a_sweep_at_the_best_setting(train_loss, 
     problem = dataclasses.replace(toy(), metrics=metrics)
     axes = {"steps_back": [1, 0, 2], "learning_rate": [0.002, 0.02, 0.2]}
     rules = {"steps": 9, "record_every": 2, "seeds": 8}
-    built, build = [], programs.Programs._build
-    monkeypatch.setattr(
-        programs.Programs, "_build", lambda *args: built.append(args[1]) or build(*args)
-    )
     result = compare(problem, {"a": (optimizer, axes)}, train_loss=train_loss, **rules)
-    assert built.count("advance") == built.count("finish") == 3  # the second stage added none
+    assert built.count("advance") == built.count("measure") == 3  # the second stage added none
     best = {"steps_back": 0, "learning_rate": 0.02 if train_loss is None else 0.2}
     assert json.loads(result.setting.item()) == best
     right = ol.sweep(problem, optimizer, best, atol=train_loss, progress=False, **rules)

@@ -7,22 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import xarray as xr
+from helpers import pretend_hardware, sweep, train
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 import optlab_jax as ol
-from optlab_jax.engine import layout, rewrites
-from optlab_jax.engine.sums import sums_of
-from optlab_jax.engine.tracing import trace
+from optlab_jax.engine import cpu, jaxprs
 
 normal = np.random.default_rng(0).standard_normal
 
 
-def assert_same_when_rewritten(function, args, rule, mark, atol):
-    traced = trace(function, *args, rewrite=lambda jaxpr: rewrites.rewritten(jaxpr, rule))
-    assert mark in str(traced.jaxpr)
-    found = jax.jit(traced.call)(traced.constants, *args)
+def assert_same_when_rewritten(function, args, rule, atol):
+    before = jax.make_jaxpr(function)(*args)
+    after = jaxprs.rewritten(before, rule)
+    assert after is not before
+    (found,) = jax.jit(functools.partial(jaxprs.call, after))(*args)
     np.testing.assert_allclose(found, function(*args), atol=atol, strict=True)
 
 
@@ -35,7 +37,7 @@ def test_a_product_by_rows_is_the_same_product(counts, data):
     numbers = [[[order.index(x) for x in kind] for order in orders] for kind in (summed, batch)]
     args = [normal([sizes[x] for x in order], np.float32) for order in orders]
     product = functools.partial(lax.dot_general, dimension_numbers=numbers)
-    assert_same_when_rewritten(product, args, rewrites.transposed_products, "_by_rows", 1e-5)
+    assert_same_when_rewritten(product, args, cpu._transposed_products, 1e-5)
 
 
 @given(dimensions=st.integers(1, 3), data=st.data())
@@ -55,13 +57,11 @@ def test_a_product_of_patches_is_the_convolution(dimensions, data):
     shapes = (2, 3, *each(st.integers(7, 9))), (4, 3, *each(st.integers(1, 3)))
     args = [normal(s).transpose(np.argsort(o)) for s, o in zip(shapes, orders, strict=False)]
     with jax.enable_x64(True):
-        assert_same_when_rewritten(convolve, args, rewrites.convolutions, "_by_patches", 1e-12)
+        assert_same_when_rewritten(convolve, args, cpu._convolutions, 1e-12)
 
 
-@pytest.mark.parametrize(("groups", "unfolds"), [(1, True), (2, False)])
-def test_a_network_with_nested_convolutions_trains_as_in_a_plain_loop(
-    groups, unfolds, monkeypatch, x64
-):
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_network_with_nested_convolutions_trains_as_in_a_plain_loop(groups, x64):
     images, targets = normal((3, 2, 6, 6)), normal((3, 2, 6, 6))
 
     @jax.checkpoint
@@ -77,11 +77,8 @@ def test_a_network_with_nested_convolutions_trains_as_in_a_plain_loop(
     def init(key):
         return jax.random.normal(key, (2, 2, 2 // groups, 3, 3)) / 4
 
-    seen, batches = [], layout.batches
-    monkeypatch.setattr(layout, "batches", lambda *args: seen.append(args[2]) or batches(*args))
     problem, optimizer = ol.Problem(init, loss), optax.adam(0.01)
     result = ol.sweep(problem, optimizer, seeds=5, steps=6, record_every=2, progress=False)
-    assert (seen[0].unfolds, seen[0].steps_singly) == (unfolds, not unfolds)
     params = init(jax.random.fold_in(jax.random.key(4), 0))
     state, losses, gradient = optimizer.init(params), [], jax.jit(jax.value_and_grad(loss))
     for _ in range(7):
@@ -103,13 +100,109 @@ def test_a_rewritten_loss_sees_changed_data():
         assert result["first"].item() == 1 - 3 * scale[0]
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis", "by_library"),
-    [((256, 32), 0, True), ((256, 3), 0, False), ((256, 16), 1, False), ((4, 999), 1, True)],
-)
-def test_columns_of_wide_arrays_and_long_rows_go_to_the_library(shape, axis, by_library):
-    jaxpr = jax.make_jaxpr(lambda x: x.sum(axis))(np.ones(shape)).jaxpr
-    assert sums_of(jaxpr) == (False, by_library)
+@given(shape=st.lists(st.integers(1, 4), max_size=2), terms=st.integers(33, 256))
+def test_a_folded_sum_is_the_same_sum(shape, terms):
+    x = normal((*shape, terms), np.float32)
+    assert_same_when_rewritten(lambda x: jnp.sum(x, -1), [x], cpu._folded_sums, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("rows", [200, 20_000])
+def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows):
+    x = np.random.default_rng(rows).uniform(0.5, 1.5, (rows, 6)).astype(dtype)
+
+    def loss(w, key, x=x):
+        shift, scale, weights, kernel = (leaf.astype(x.dtype) for leaf in w)
+        images = lax.conv(x.reshape(-1, 1, 10, 6), kernel, (1, 1), "SAME")
+        parts = x + shift, scale + x[:, 0], x @ weights, images
+        return sum((part.astype(w[0].dtype) ** 2).sum() for part in parts) / 256
+
+    start = [jnp.full(shape, 0.125) for shape in (6, (), (6, 4), (2, 1, 3, 3))]
+    problem = ol.Problem(lambda key: start, loss, metrics={"w": lambda w: ravel_pytree(w)[0]})
+    plain = ravel_pytree(jax.jit(jax.grad(loss))(start, None, x))[0]
+    becomes_gradient = optax.stateless(lambda g, w: optax.tree.sub(g, w))
+    swept = sweep(problem, becomes_gradient, seeds=8, steps=1).w.values
+    with jax.enable_x64(True):
+        wide = optax.tree.cast(start, jnp.float64)
+        exact = np.asarray(ravel_pytree(jax.jit(jax.grad(loss))(wide, None, x.astype(float)))[0])
+    ours, theirs = (np.abs(np.asarray(found, float) / exact - 1).max() for found in (swept, plain))
+    assert ours <= theirs + 2 * float(jnp.finfo(dtype).eps)
+
+
+def test_xla_has_every_option_and_results_are_the_same_without_them(monkeypatch, compiled):
+    problem = ol.from_flax(ol.networks.MLP([8, 3]), ol.problems.wine(standardised=True).train)
+    found = {}
+    for switch in "01":
+        monkeypatch.setenv("OPTLAB_CPU_TUNING", switch)
+        compiled.clear()
+        found[switch] = sweep(problem, ol.sgd(0.03125), seeds=4, steps=9)
+        assert {bool(options) for _, options in compiled} == {switch == "1"}
+    xr.testing.assert_allclose(*found.values(), rtol=1e-4)
+
+
+def test_other_steps_tolerances_and_data_compile_nothing(compiled):
+    target, scale = np.zeros(2000, np.float32), [1.0]
+
+    def final(**rules):
+        @jax.jit
+        def distance(w):
+            return scale[0] * jnp.mean((w - target) ** 2)
+
+        def loss(w, key):  # its data lies under a loop, a branch and a jit
+            def add(total, _):
+                return total + lax.cond(total < 1e9, distance, lambda w: 0.0, w), None
+
+            return lax.scan(add, 0.0, length=1)[0]
+
+        problem = ol.Problem(lambda key: jnp.zeros(2000), loss)
+        return sweep(problem, ol.sgd(0.0), seeds=3, **rules).final_loss[0].item()
+
+    assert final(steps=1, tol=0.1) == 0
+    target[:] = 3
+    compiled.clear()
+    assert final(steps=50, tol=1e-3, hold=4) == pytest.approx(9) and not compiled
+    scale[0] = 2.0
+    assert final(steps=1, tol=0.1) == pytest.approx(18)
+
+
+@pytest.mark.parametrize("reads_state", [False, True])
+def test_optimizers_share_a_problems_programs_and_problems_do_not(reads_state, built):
+    def problem(size, first):
+        metrics = {"kept": lambda w, opt_state: sum(map(jnp.sum, jax.tree.leaves(opt_state)))}
+        return ol.Problem(
+            lambda key: jnp.full(size, first),
+            lambda w, key: w @ w / 2,
+            metrics=metrics if reads_state else None,
+        )
+
+    optimizers = {"plain": ol.sgd, "heavy": functools.partial(ol.sgd, momentum=0.5)}
+    axes = {"size": [1, 3], "first": [1.0, 2.0], "learning_rate": [0.1, 0.5], "nesterov": [False]}
+    result = sweep(problem, optimizers, axes, seeds=1, steps=1).squeeze()
+    right = result["size"] * (result["first"] * (1 - result.learning_rate)) ** 2 / 2
+    assert abs(result.final_loss - right).max() < 1e-6
+    assert (built.count("start"), built.count("measure")) == (2, 4 if reads_state else 2)
+    if reads_state:
+        kept = (result.optimizer == "heavy") * result["size"] * result["first"]
+        assert (result.kept == kept).all()
+
+
+@pytest.mark.parametrize(("tol", "precise"), [(1e-4, True), (None, False)])
+def test_an_accelerator_gets_whole_products_for_a_tight_tolerance_and_donated_states(
+    tol, precise, monkeypatch, compiled
+):
+    pretend_hardware(monkeypatch, platform="gpu")
+    matrix = np.diag(np.float32([1, 2, 3, 4, 5, 6, 7]))
+    problem = ol.Problem(lambda key: jnp.ones(7), lambda w, key: w @ matrix @ w)
+    train(problem, ol.sgd(0.1), steps=3, tol=tol)
+    texts = [lowered.as_text() for lowered, _ in compiled]
+    (advance,) = (text for text in texts if "tf.aliasing_output" in text)
+    assert ("HIGHEST" in advance) == precise
+
+
+def test_float64_on_a_tpu_is_refused(monkeypatch, x64):
+    pretend_hardware(monkeypatch, platform="tpu")
+    with pytest.raises(ValueError, match="TPU has no true float64"):
+        train(ol.problems.quadratic(2.0), ol.sgd(0.1), steps=1)
 
 
 @pytest.mark.parametrize("norm", [optax.tree.norm, lambda g: jnp.vdot(g, g) ** 0.5])

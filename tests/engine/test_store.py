@@ -13,7 +13,6 @@ import xarray as xr
 from helpers import output_of, python, sweep
 
 import optlab_jax as ol
-from optlab_jax.engine import local
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DATA = np.arange(3.0)
@@ -37,24 +36,14 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.fixture
-def computed(monkeypatch):
-    """The sizes of the batches that were run."""
-    sizes, run_batch = [], local.run_batch
-    monkeypatch.setattr(
-        local, "run_batch", lambda p, b, d: sizes.append(len(b.seeds)) or run_batch(p, b, d)
-    )
-    return sizes
-
-
 def test_only_new_runs_are_computed(tmp_path, computed):
     first = call(tmp_path)
     xr.testing.assert_identical(call(tmp_path), first)
     xr.testing.assert_identical(ol.open_store(tmp_path), first)
-    assert sum(computed) == 6
+    assert computed.runs == 6
     more = {"axes": {"width": [2, 1], "learning_rate": [0.3, 0.2]}, "seeds": 5}
     grown = call(tmp_path, **more)
-    assert sum(computed) == 6 + 20 - 3
+    assert computed.runs == 6 + 20 - 3
     xr.testing.assert_allclose(grown, call(None, **more))
     assert (ol.open_store(tmp_path).status == "pending").sum() == 30 - 23
 
@@ -97,7 +86,7 @@ def test_foreign_folders_and_newer_formats_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"other files, such as thesis\.tex"):
         call(tmp_path)
     assert contents(tmp_path) == {"thesis.tex": b"mine"}
-    (tmp_path / "optlab-store.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "optlab-store.json").write_text(json.dumps({"format_version": 3}))
     for use in (call, ol.open_store):
         with pytest.raises(ValueError, match="newer"):
             use(tmp_path)
@@ -108,7 +97,7 @@ def test_foreign_folders_and_newer_formats_are_refused(tmp_path):
     [
         lambda b: b[: len(b) // 2],
         lambda b: b"",
-        lambda b: b[:-200] + bytes([b[-200] ^ 1]) + b[-199:],
+        lambda b: b[:200] + bytes([b[200] ^ 1]) + b[201:],
     ],
 )
 def test_a_damaged_piece_is_named_and_computed_again(tmp_path, damage):
@@ -129,7 +118,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*resume"):
         patch.setattr(np, "savez", full)
         call(tmp_path, seeds=6)
-    xr.testing.assert_identical(ol.open_store(tmp_path).sel(seed=[0, 1, 2]), first)
+    xr.testing.assert_equal(ol.open_store(tmp_path).sel(seed=[0, 1, 2]), first)
     xr.testing.assert_allclose(call(tmp_path, seeds=6), call(None, seeds=6))
 
 
@@ -175,3 +164,31 @@ def test_format_1_opens_whole(tmp_path):
         assert run.status.values.tolist() == ["max_steps", "converged", "diverged"]
         assert run.steps.values.tolist() == [10, 7, 10]
         np.testing.assert_array_equal(run.w_history.sel(learning_rate=0.5), [1, 2.0**-5, np.nan])
+
+
+def test_format_1_takes_no_more_runs(tmp_path):
+    before = contents(folder := shutil.copytree(FIXTURES / "store-1", tmp_path / "store"))
+    with pytest.raises(ValueError, match=r"format 1.*`open_store` reads it"):
+        call(folder)
+    assert contents(folder) == before
+
+
+def test_format_1_with_many_metrics_opens_although_its_piece_was_set_aside():
+    """Metric i of the fixture is i·w, after two steps that halve w."""
+    stored = ol.open_store(FIXTURES / "store-1-wide")
+    name = "transformer.layers.119.attention.output.norm"
+    assert stored[f"{name}_history"].values.tolist() == [[119, 119 / 4]] * 2
+
+
+def test_format_2_opens_whole():
+    """As the others, from w = (1, 2), with its states kept."""
+    stored = ol.open_store(FIXTURES / "store-2")
+    assert stored.w_history.dims == ("point", "seed", "step", "w_dim_0")
+    assert stored.learning_rate.values.tolist() == [0.5, 0.25]
+    assert stored.w_history[0, 0].values.tolist() == [[1, 2], [0.25, 0.5]]
+
+
+def test_many_metrics(tmp_path):
+    metrics = {f"transformer/layers.{i}.attention.output.norm": jnp.sum for i in range(120)}
+    result = call(tmp_path, problem=lambda width: dataclasses.replace(problem(), metrics=metrics))
+    xr.testing.assert_identical(ol.open_store(tmp_path), result)

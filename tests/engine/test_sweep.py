@@ -1,7 +1,6 @@
 """`sweep` against a plain Python loop."""
 
 import dataclasses
-import functools
 import signal
 import time
 
@@ -11,50 +10,11 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
-from helpers import output_of, python, sweep
+from helpers import assert_same, by_hand, output_of, pretend_hardware, python, sweep, use_layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optlab_jax as ol
-from optlab_jax.engine import layout, programs, xla
-
-
-def by_hand(problem, optimizer, seed, steps, tol=None, hold=1, test_every=1):
-    """The status, the steps, the final loss, and the parameters after each step."""
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def key(t):
-        return jax.random.fold_in(jax.random.key(seed), t)
-
-    @jax.jit
-    def step(params, state, t):
-        value, grads = jax.value_and_grad(problem.loss)(params, key(t + 1))
-        extra = {"value": value, "grad": grads, "value_fn": lambda p: problem.loss(p, key(t + 1))}
-        updates, state = optimizer.update(grads, state, params, **extra)
-        error = problem.error(params) if problem.error else value
-        return error, optax.apply_updates(params, updates), state
-
-    params = problem.init(key(0))
-    state, path, errors = optimizer.init(params), [], []
-    for t in range(steps + 1):
-        path.append(params)
-        error, params, state = step(params, state, t)
-        errors.append(float(error))
-        tested = np.array(errors[::test_every][-hold:])
-        if not np.isfinite(errors[-1]):
-            return "diverged", t, None, path
-        if tol is not None and len(tested) == hold and np.all(tested <= tol * errors[0]):
-            final = problem.loss(path[-1], key(steps + 1))
-            return "converged", t - (hold - 1) * test_every, final, path
-    status = "diverged" if errors[-1] > 1000 * errors[0] else "max_steps"
-    return status, steps, problem.loss(path[-1], key(steps + 1)), path
-
-
-def assert_same(run, expected):
-    status, steps, final, _ = expected
-    assert (run.status.item(), run.steps.item()) == (status, steps)
-    if final is not None:
-        assert run.final_loss.item() == pytest.approx(float(final), rel=1e-7)
 
 
 @settings(max_examples=8)
@@ -79,26 +39,9 @@ def test_stops_where_a_loop_does_although_the_error_oscillates(hold, test_every,
             assert_same(result.sel(learning_rate=rate, seed=3), expected)
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        optax.lbfgs(),
-        optax.polyak_sgd(),
-        optax.noisy_sgd(0.05, key=0),
-        optax.MultiSteps(optax.adam(0.1), 2),
-        optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(10)),
-    ],
-)
-def test_any_optax_optimizer(optimizer, x64):
-    problem = ol.problems.quadratic(20.0, dim=4, rotated=True)
-    result = sweep(problem, optimizer, seeds=3, steps=30, tol=1e-3)
-    assert_same(result.sel(seed=2), by_hand(problem, optimizer, 2, 30, 1e-3))
-
-
-@pytest.mark.parametrize("calls", ["each step", "each record", "seldom"])
-@pytest.mark.parametrize("every", [1, 7, 400])
-def test_histories_and_metrics_hold_the_values_of_their_steps(every, calls, monkeypatch, x64):
-    monkeypatch.setattr(layout.Layout, "calls", lambda *_: calls)
+@pytest.mark.parametrize(("every", "slots"), [(1, 256), (7, 1), (7, 5), (400, 1), (400, 2)])
+def test_histories_and_metrics_hold_the_values_of_their_steps(every, slots, monkeypatch, x64):
+    use_layout(monkeypatch, 2, 1, slots=slots)
     metrics = {"first": lambda w: w[0], "count": lambda w, opt_state: opt_state[0].count}
     problem = dataclasses.replace(ol.problems.quadratic(10.0, 3, noise=1e-3), metrics=metrics)
     rates = [1e-3, 0.02]
@@ -124,43 +67,51 @@ def test_histories_and_metrics_hold_the_values_of_their_steps(every, calls, monk
         assert run.loss.sel(step=t).item() == pytest.approx(problem.loss(path[t], key).item())
 
 
-@pytest.mark.parametrize("calls", ["each record", "seldom"])
-@pytest.mark.parametrize("shared", [None, "point", "seed"])
-def test_no_layout_changes_a_result(shared, calls, monkeypatch, x64):
+@pytest.mark.parametrize(
+    ("rules", "has_error"),
+    [
+        ({"tol": 1e-2, "hold": 2}, True),
+        ({"tol": 1e-4}, False),
+        ({"tol": 1e-2, "test_every": 4}, True),
+        ({}, True),
+    ],
+)
+def test_no_layout_or_hardware_changes_a_result(rules, has_error, monkeypatch, x64):
+    problem = ol.problems.quadratic(5.0, 3, noise=1e-4 * has_error)
+    problem = problem if has_error else dataclasses.replace(problem, error=None)
+
     def run():
-        axes = {"learning_rate": np.logspace(-2.5, 1, 23), "noise": 1e-4}
-        problem = functools.partial(ol.problems.quadratic, 5.0, 3)
-        return sweep(problem, ol.sgd, axes, seeds=11, steps=900, tol=1e-2, record_every=50)
+        axes = {"learning_rate": np.logspace(-2.5, 2, 23)}
+        return sweep(
+            problem, ol.sgd, axes, seeds=11, record_every=48, **rules,
+            steps=lambda learning_rate: 300 if learning_rate < 0.01 else 203,
+        )  # fmt: skip
 
-    usual = run()
-    # Small tiles, several to a batch, short rounds, and narrowing at the first chance.
-    hardware = layout.Hardware(1, 1e9, 1e9, 1e-6, 1e-6, 0)
-    monkeypatch.setattr(
-        layout, "choose", lambda todo, cost, *_: layout.Layout(shared, 5, cost, hardware, 64)
-    )
-    monkeypatch.setattr(layout.Layout, "compile_seconds", 0)
-    monkeypatch.setattr(layout.Layout, "calls", lambda *_: calls)
-    monkeypatch.setattr(layout, "_BATCHES_A_WORKER", 1)
-    xr.testing.assert_allclose(run(), usual, rtol=1e-9)
+    use_layout(monkeypatch, 1, 1)
+    alone = run()
+    assert {"diverged", "max_steps"} <= set(alone.status.values.flat)
+    use_layout(monkeypatch, 5, 3, tiles=3, slots=4)
+    xr.testing.assert_allclose(run(), alone, rtol=1e-9)
+    monkeypatch.undo()
+    pretend_hardware(monkeypatch, platform="gpu", workers=1)
+    xr.testing.assert_allclose(elsewhere := run(), alone, rtol=1e-9)
+    assert (alone.attrs["backend"], elsewhere.attrs["backend"]) == (jax.default_backend(), "gpu")
 
 
-@pytest.mark.parametrize("way", ["usual", "seed by seed", "single steps"])
-def test_without_a_tolerance_a_run_stops_when_its_parameters_overflow(way, monkeypatch, x64):
-    if way == "seed by seed":
-        monkeypatch.setattr(
-            layout,
-            "choose",
-            lambda _, cost, machine, *__: layout.Layout("seeds", 6, cost, machine, 3, 2),
-        )
-    monkeypatch.setattr(layout.Layout, "steps_singly", way == "single steps")
-    problem = ol.problems.quadratic(3.0, 2, noise=0.1)
-    result = sweep(
-        problem, ol.sgd, {"learning_rate": [0.1, 1e100]}, seeds=7, steps=20, record_every=3
-    )
-    assert (result.status[1] == "diverged").all() and (result.steps[1] == 4).all()
-    expected = by_hand(problem, ol.sgd(0.1), 6, 20)
+@pytest.mark.parametrize("tile", [(1, 1), (3, 4)])
+def test_without_a_tolerance_a_run_stops_when_its_parameters_overflow(tile, monkeypatch, x64):
+    use_layout(monkeypatch, *tile)
+    problem, rates = ol.problems.quadratic(3.0, 2, noise=0.1), [0.1, 1e100, 1e3]
+    result = sweep(problem, ol.sgd, {"learning_rate": rates}, seeds=7, steps=200, record_every=66)
+    assert (result.status[1:] == "diverged").all() and (result.steps[1] == 4).all()
+    w, key = problem.init(jax.random.fold_in(jax.random.key(6), 0)), jax.random.key(6)
+    gradient, t = jax.jit(jax.grad(problem.loss)), 0
+    while np.isfinite(w).all():
+        w, t = w - 1e3 * gradient(w, jax.random.fold_in(key, t + 1)), t + 1
+    assert 66 < result.steps[2, 6] == t
+    expected = by_hand(problem, ol.sgd(0.1), 6, 200)
     assert_same(result.isel(learning_rate=0, seed=6), expected)
-    right = problem.loss(expected[3][18], jax.random.fold_in(jax.random.key(6), 19))
+    right = problem.loss(expected[3][198], jax.random.fold_in(key, 199))
     assert result.loss[0, 6, -1].item() == pytest.approx(right.item())
 
 
@@ -225,50 +176,6 @@ def test_a_negative_loss_is_not_a_divergence_and_complex_parameters_descend():
         sweep(problem, ol.sgd(0.25), seeds=1, steps=40, tol=0.1)
 
 
-def test_a_repeated_call_compiles_nothing_and_sees_changed_data(monkeypatch):
-    target, scale = np.zeros(2000, np.float32), [1.0]
-    problem = ol.Problem(
-        lambda key: jnp.zeros(2000), lambda w, key: scale[0] * jnp.mean((w - target) ** 2)
-    )
-
-    def final():
-        return sweep(problem, ol.sgd(0.0), seeds=1, steps=1).final_loss.item()
-
-    assert final() == 0
-    target[:] = 3
-    with monkeypatch.context() as patch:
-        patch.setattr(xla, "_compile", lambda *_: pytest.fail("compiled again"))
-        assert final() == pytest.approx(9)
-    scale[0] = 2.0
-    assert final() == pytest.approx(18)
-
-
-@pytest.mark.parametrize("reads_state", [False, True])
-def test_optimizers_share_a_problems_programs_and_problems_do_not(reads_state, monkeypatch):
-    def problem(size, first):
-        metrics = {"kept": lambda w, opt_state: sum(map(jnp.sum, jax.tree.leaves(opt_state)))}
-        return ol.Problem(
-            lambda key: jnp.full(size, first),
-            lambda w, key: w @ w / 2,
-            metrics=metrics if reads_state else None,
-        )
-
-    built, build = [], programs.Programs._build
-    monkeypatch.setattr(
-        programs.Programs, "_build", lambda *args: built.append(args[1]) or build(*args)
-    )
-    optimizers = {"plain": ol.sgd, "heavy": functools.partial(ol.sgd, momentum=0.5)}
-    axes = {"size": [1, 3], "first": [1.0, 2.0], "learning_rate": [0.1, 0.5], "nesterov": [False]}
-    result = sweep(problem, optimizers, axes, seeds=1, steps=1).squeeze()
-    right = result["size"] * (result["first"] * (1 - result.learning_rate)) ** 2 / 2
-    assert abs(result.final_loss - right).max() < 1e-6
-    assert (built.count("start"), built.count("finish")) == (2, 4 if reads_state else 2)
-    if reads_state:
-        assert (
-            result.kept == (result.optimizer == "heavy") * result["size"] * result["first"]
-        ).all()
-
-
 def test_programs_that_differ_only_in_which_axis_they_use_are_kept_apart():
     def final(pick):
         def problem(a, b):
@@ -286,8 +193,8 @@ def test_linear_algebra_in_every_tile_at_once_does_not_deadlock(stack):
     output_of(
         f"""
         import jax, jax.numpy as jnp, numpy as np, optlab_jax as ol
-        from optlab_jax.engine import xla
-        assert xla.can_deadlock(jax.jit(jnp.linalg.eigvalsh).lower(np.ones((2, 3, 3))))
+        from optlab_jax.engine import cpu
+        assert cpu.can_deadlock(jax.jit(jnp.linalg.eigvalsh).lower(np.ones((2, 3, 3))).as_text())
         def loss(w, key):
             spectrum = jnp.fft.fft2(w, norm="ortho")
             return jnp.linalg.eigvalsh(w @ w.mT).sum() + jnp.sum(abs(spectrum) ** 2)
@@ -323,9 +230,9 @@ def test_ctrl_c_stops_it_promptly():
 def test_several_devices_give_the_same_result():
     code = """
         import jax, optlab_jax as ol
-        from optlab_jax.engine import local
-        used, run_batch = set(), local.run_batch
-        local.run_batch = lambda *args: used.add(args[-1]) or run_batch(*args)
+        from optlab_jax.engine.execute import Worker
+        used, run = set(), Worker.run
+        Worker.run = lambda self, *args: used.add(self._place) or run(self, *args)
         with jax.enable_x64(True):
             axes = {"kappa": [3.0, 10.0, 50.0], "dim": 300}
             result = ol.sweep(ol.problems.quadratic, ol.sgd(1e-3), axes,

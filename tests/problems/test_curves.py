@@ -1,7 +1,6 @@
 """Large splits: one pass for all their metrics, and curves on a sample."""
 
 import dataclasses
-import json
 
 import jax
 import numpy as np
@@ -9,11 +8,10 @@ import pytest
 import scipy.special
 import xarray as xr
 from flax import linen as nn
-from helpers import sweep
+from helpers import sweep, use_layout
 
 import optlab_jax as ol
 from optlab_jax.analysis.failures import failure
-from optlab_jax.engine import layout
 
 RNG = np.random.default_rng(0)
 Y = np.sort(RNG.integers(0, 3, 2600))  # sorted, as data sets often are
@@ -46,9 +44,9 @@ def test_a_split_is_passed_through_the_model_once_for_its_loss_accuracy_and_erro
     assert metrics == pytest.approx(right, rel=1e-5) and error == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("calls", ["each record", "seldom"])
-def test_a_sample_changes_only_the_curves_of_large_splits(calls, monkeypatch):
-    monkeypatch.setattr(layout.Layout, "calls", lambda *_: calls)
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_sample_changes_only_the_curves_of_large_splits(slots, monkeypatch):
+    use_layout(monkeypatch, 1, 2, slots=slots)
     problem = dataclasses.replace(PROBLEM, metrics={**PROBLEM.metrics, "one": lambda params: 1.0})
     whole, sampled = (
         sweep(problem, ol.sgd(0.1), seeds=3, steps=20, record_every=10, curve_rows=rows)
@@ -72,16 +70,6 @@ def test_compare_samples_large_splits_and_reports_whole_ones(tmp_path):
     np.testing.assert_allclose(sampled.train_loss_history, whole.train_loss_history, rtol=0.1)
     with pytest.raises(ValueError, match="it has curve_rows = 1024"):
         compare(store=tmp_path, curve_rows=None)
-
-
-def test_a_store_whose_manifest_has_no_curve_rows_resumes_with_whole_curves(tmp_path):
-    first = compare(store=tmp_path, curve_rows=None)
-    for path in tmp_path.glob("*/optlab-store.json"):
-        manifest = json.loads(path.read_text())
-        del manifest["sweep"]["curve_rows"]
-        path.write_text(json.dumps(manifest))
-        assert (ol.open_store(path.parent).status == "max_steps").all()
-    xr.testing.assert_equal(compare(store=tmp_path, curve_rows=None), first)
 
 
 def test_rows_outside_the_sample_make_no_spike():

@@ -4,6 +4,8 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pandas as pd
 import pytest
 from helpers import sweep
 
@@ -39,7 +41,7 @@ def problem(loss=lambda w, key: jnp.sum(w), **more):
             "`b1`.*1.2",
         ),
         ({"problem": ol.problems.quadratic, "axes": {"kappa": [2.0, 0.5], **RATE}}, "`kappa`"),
-        ({"optimizer": lambda learning_rate: ol.adam(math.sqrt(learning_rate))}, "are traced"),
+        ({"optimizer": lambda learning_rate: ol.adam(0.1, math.exp(learning_rate))}, "`b1`.*1.1"),
         (
             {"optimizer": lambda seed: ol.adam(0.1), "axes": {"seed": [1.0]}},
             "named optimizer, seed",
@@ -57,7 +59,22 @@ def problem(loss=lambda w, key: jnp.sum(w), **more):
         ({"record_every": 0}, "`record_every`"),
         ({"problem": problem(lambda w, key: w)}, r"loss must return one real scalar.*\(2,\)"),
         ({"problem": problem(error=lambda w: w)}, "error must return"),
-        ({"problem": problem(metrics={"m": lambda w: w})}, "metric 'm'"),
+        ({"problem": problem(metrics={"m": lambda w: {"a": w}})}, "metric 'm'"),
+        ({"problem": problem(metrics={"m": lambda w: 1j * w})}, "metric 'm'.*complex"),
+        ({"problem": problem(metrics={"learning_rate": jnp.sum})}, "two things named"),
+        ({"axes": [RATE | {"b1": 0.5}, {"learning_rate": 0.2}]}, "missing `b1` in row 1"),
+        (
+            {"axes": pd.DataFrame({"learning_rate": [0.1, None]})},
+            "missing `learning_rate` in row 1",
+        ),
+        ({"axes": pd.DataFrame({"learning_rate": [0.1], "b3": [0.5]})}, "axis 'b3'"),
+        ({"axes": [{"learning_rate": 0.1}] * 2}, "row 1 twice"),
+        ({"axes": [{"learning_rate": lambda t: 1}, {"learning_rate": lambda t: 2}]}, "two values"),
+        ({"axes": pd.DataFrame()}, "empty"),
+        ({"steps": lambda batch: 3}, "`steps` needs `batch`"),
+        ({"steps": lambda learning_rate: learning_rate}, r"steps\(.*whole number"),
+        ({"keep_state": True}, "needs a `store`"),
+        ({"optimizer": optax.inject_hyperparams(ol.adam), "axes": {"b1": [1.0], **RATE}}, "`b1`"),
         ({"problem": problem(metrics={"steps": jnp.sum})}, "Rename"),
         ({"seeds": 10**5, "steps": 10**8, "record_every": 1}, "GB.*`record_every`"),
         ({"seeds": 10**5, "axes": {"learning_rate": np.linspace(0, 1, 10**5)}}, "the limit"),

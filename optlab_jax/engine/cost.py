@@ -1,0 +1,111 @@
+"""A rough price of one run's step, read from its program. Work is counted in additions."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from optlab_jax.engine import jaxprs
+from optlab_jax.engine.run import Functions
+from optlab_jax.engine.traced import Traced
+
+_RANDOM = 40  # one random number costs about so many additions
+_MULTIPLY_ADD = 0.15  # and one of these inside a matrix product, so many
+_LIBRARY = ("dot", "conv_", "sort", "gather", "scatter")
+_UNFUSED = (*_LIBRARY, "random", "reduce")
+_SEED, _POINT = 1, 2  # what a value varies with, as bits
+
+
+class Cost(NamedTuple):
+    operations: int  # those that do not fuse with their neighbours
+    self_contained: bool  # whether none of them calls a library
+    own_work: float
+    seed_work: float  # what the runs of a seed share: drawing the minibatch
+    point_work: float  # what the runs of a point share: reading what the factory computed
+    data_work: float  # what all runs share: reading the data
+    state_bytes: int
+    peak_bytes: int
+    vectorises: bool  # whether vmap leaves a run as it is
+
+
+def _size(x: Any) -> int:
+    return math.prod(getattr(x, "shape", ()))
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
+
+
+def _work(equation: JaxprEqn) -> float:
+    name, size = equation.primitive.name, sum(_size(v.aval) for v in equation.outvars)
+    shapes = [getattr(v.aval, "shape", ()) for v in equation.invars]
+    if name == "dot_general":
+        summed = math.prod(shapes[0][i] for i in equation.params["dimension_numbers"][0][0])
+        return size * (1 + _MULTIPLY_ADD * summed)
+    if name == "conv_general_dilated":
+        channels = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
+        return size * (1 + _MULTIPLY_ADD * math.prod(shapes[1]) / channels)
+    return size * (_RANDOM if name.startswith(("random", "sort")) else 1)
+
+
+def _work_of(jaxpr: Jaxpr) -> float:
+    return sum(repeats * _work(equation) for equation, repeats in jaxprs.equations(jaxpr))
+
+
+def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[int]:
+    """Add up the work by what it varies with, and say what the outputs vary with."""
+    varies = collections.defaultdict(int, zip(map(id, jaxpr.invars), inputs, strict=True))
+    for equation in jaxpr.eqns:
+        given, kind = [varies[id(v)] for v in equation.invars], 0
+        if equation.primitive.name == "jit":
+            made = _tally(equation.params["jaxpr"], given, work)
+        else:
+            for each in given:
+                kind |= each
+            if kind == _SEED | _POINT and equation.primitive is lax.dot_general_p:  # it reads much
+                for atom, each in zip(equation.invars, given, strict=True):
+                    work[each] += _size(atom.aval) * (each != kind)
+            work[kind] += _work_of(jaxpr.replace(eqns=[equation]))
+            made = [kind] * len(equation.outvars)
+        varies |= zip(map(id, equation.outvars), made, strict=True)
+    return [varies[id(v)] for v in jaxpr.outvars]
+
+
+def _vectorises(jaxpr: Jaxpr) -> bool:
+    """Under vmap, Python is called otherwise, and other generators than JAX's default draw so."""
+    for equation, _ in jaxprs.equations(jaxpr):
+        name, keys = equation.primitive.name, (str(v.aval) for v in equation.invars)
+        if "callback" in name or name in ("rng_bit_generator", "debug_print"):
+            return False
+        if name.startswith("random") and any("rbg" in key for key in keys):
+            return False
+    return True
+
+
+def cost_of(functions: Functions[Traced]) -> Cost:
+    step, state = functions.step, jax.tree.leaves(functions.step.result)
+    made = len(step.prepare.outvars)
+    data = len(step.body.invars) - made - len(state) - 3
+    work: dict[int, float] = collections.defaultdict(float)
+    inputs = [0] * data + [_POINT] * made + [_SEED | _POINT] * len(state) + [_SEED, 0, _SEED]
+    _tally(step.body, inputs, work)
+    counts = [(e.primitive.name, repeats) for e, repeats in jaxprs.equations(step.body)]
+    values = (
+        size_in_bytes([v.aval for e, _ in jaxprs.equations(f.body) for v in e.outvars])
+        for f in (step, functions.measure)
+    )
+    return Cost(
+        operations=2 + len(state) + sum(n for name, n in counts if name.startswith(_UNFUSED)),
+        self_contained=not any(name.startswith(_LIBRARY) for name, _ in counts),
+        own_work=work[_SEED | _POINT] + 20,
+        seed_work=work[_SEED],
+        point_work=work[_POINT],
+        data_work=work[0],
+        state_bytes=size_in_bytes(state) + 32,
+        peak_bytes=max(values) + 3 * size_in_bytes(state) + 32,
+        vectorises=all(_vectorises(j) for f in functions for j in (f.prepare, f.body)),
+    )

@@ -1,0 +1,148 @@
+"""How rows are cut into tiles, and tiles into batches.
+
+A tile is some points by some seeds, vmapped together, so what its runs of one point or one seed
+have in common is computed once. A batch is the tiles over which one call of a program loops. The
+layout follows from a model of the cost, never from a timing or from `steps`, so a call gives the
+same bits every time.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from optlab_jax.engine.cost import Cost
+from optlab_jax.engine.hardware import Hardware
+from optlab_jax.engine.trials import partition
+
+# `python benchmarks/tiles.py` times the other layouts beside the one that these choose.
+_OPERATION = 2000  # on a CPU, the fixed cost of an operation, in additions
+_WHOLE_LOOP = 16_000  # a step with less work is compiled as one piece, and that cost is a twentieth
+_REGISTERS = 1000  # one run with less work stays in registers, where it takes a third of the time
+_CACHE_BYTES = 2**20  # a tile whose state is larger runs slower
+_WAITING = 0.05  # the share of time lost to a tile's slowest run, each time that its runs double
+_BATCHES_A_WORKER = 24  # enough to even out the load
+_BATCH_BYTES = 2**22
+_MOST_SLOTS = 256
+
+type Shape = tuple[int, int]  # of points and seeds
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    points: int  # in a tile
+    seeds: int
+    tiles: int  # in a batch
+    slots: int  # the records that one call can make
+    alone: bool  # whether there are cores without a tile
+
+    @property
+    def width(self) -> int:
+        return self.points * self.seeds
+
+    def halved(self) -> Layout | None:
+        """A layout that takes about half of the memory, if there is one."""
+        for name in ("tiles", "slots", "points" if self.points > self.seeds else "seeds"):
+            if (size := getattr(self, name)) > 1:
+                return dataclasses.replace(self, **{name: -(-size // 2)})  # type: ignore[arg-type]
+        return None
+
+
+def _count(tile: Shape, shape: Shape) -> int:
+    return math.ceil(shape[0] / tile[0]) * math.ceil(shape[1] / tile[1])
+
+
+def _time(tile: Shape, shape: Shape, cost: Cost, machine: Hardware, uneven: bool) -> float:
+    """Of one step of all the runs, in additions."""
+    (points, seeds), width = tile, math.prod(tile)
+    rounds = math.ceil(_count(tile, shape) / machine.workers)
+    if not machine.is_cpu:  # an accelerator is as fast for many runs as for one, until it is full
+        return rounds * (1 + 1e-9 * width)
+    spill = math.log2(max(1, width * cost.state_bytes / _CACHE_BYTES))
+    shared = seeds * cost.seed_work + points * cost.point_work + cost.data_work
+    own, fixed = width * cost.own_work * (1 + 0.2 * spill), _OPERATION * cost.operations
+    if cost.self_contained and own + shared < _WHOLE_LOOP:
+        own, fixed = own / 3 if width == 1 and own < _REGISTERS else own, fixed // 20
+    work = own + shared + fixed
+    # The runs of one point tend to end nearer to each other than those of one seed.
+    waiting = _WAITING * math.log2(points * math.sqrt(seeds)) if uneven else 0
+    return rounds * work * (1 + waiting)
+
+
+def _sides(size: int) -> set[int]:
+    """The lengths of the even cuts of `size`, more thinly as they grow in number."""
+    parts = {*range(1, 17), *np.geomspace(1, size, 24).astype(int).tolist()}
+    return {-(-size // count) for count in parts} | {1}
+
+
+def extent(rows: np.ndarray, seeds: int) -> Shape:
+    """How many points and how many seeds these rows have."""
+    points, own = (np.count_nonzero(np.bincount(x)) for x in np.divmod(rows, seeds))
+    return int(points), int(own)
+
+
+def _tile(shapes: Sequence[Shape], cost: Cost, machine: Hardware, uneven: bool) -> Shape:
+    widest = machine.memory // cost.peak_bytes if cost.vectorises else 1
+    sides = (set().union(*map(_sides, sizes)) for sizes in zip(*shapes, strict=True))
+    fitting = [(p, s) for p, s in itertools.product(*sides) if p * s <= max(1, widest)]
+    times = {t: sum(_time(t, shape, cost, machine, uneven) for shape in shapes) for t in fitting}
+    # Of those that are nearly as fast, the narrowest compiles soonest.
+    near = 1.05 * min(times.values()) if machine.is_cpu else min(times.values())
+    return min((t for t in times if times[t] <= near), key=lambda t: (math.prod(t), times[t], t))
+
+
+def choose(
+    shapes: Sequence[Shape],
+    cost: Cost,
+    machine: Hardware,
+    uneven: bool,
+    records: int,
+    left: Shape | None = None,
+) -> Layout:
+    """One layout for tables of all these shapes, unless it is slow for what is `left` of the first.
+
+    `uneven` is whether the runs can differ in length.
+    """
+    tile = _tile(shapes, cost, machine, uneven)
+    if left is not None and left != shapes[0]:
+        # A resumed sweep keeps the tiles of an unbroken one, and so its bits.
+        thin = _tile([left], cost, machine, uneven)
+        pairs = (tile, left), (thin, left), (tile, shapes[0])
+        kept, best, whole = (_time(*pair, cost, machine, uneven) for pair in pairs)
+        if kept > max(2 * best, whole / 2):
+            tile, shapes = thin, [left]
+    counts = [_count(tile, shape) for shape in shapes]
+    room = max(1, _BATCH_BYTES // (math.prod(tile) * cost.state_bytes))
+    slots = max(1, min(records, room, _MOST_SLOTS))
+    even = min(counts) // (_BATCHES_A_WORKER * machine.workers)
+    tiles = max(1, min(even, room // slots)) if cost.vectorises else 1
+    return Layout(*tile, tiles, slots, max(counts) < machine.workers)
+
+
+def _tiles(rows: np.ndarray, layout: Layout) -> np.ndarray:
+    """A matrix of rows over points and seeds, as tiles. Its edges repeat to fill the last ones."""
+    p, s = layout.points, layout.seeds
+    padded = np.pad(rows, [(0, -rows.shape[0] % p), (0, -rows.shape[1] % s)], "edge")
+    return padded.reshape(-1, p, padded.shape[1] // s, s).swapaxes(1, 2).reshape(-1, p * s)
+
+
+def batches(rows: np.ndarray, seeds: int, layout: Layout) -> Iterator[np.ndarray]:
+    """These rows, of a table with so many seeds, as the lanes of batches. Some may repeat."""
+    points, point_of = np.unique(rows // seeds, return_inverse=True)
+    wanted = np.zeros((len(points), seeds), bool)
+    wanted[point_of, rows % seeds] = True
+    packed = np.packbits(wanted, axis=1)
+    patterns = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
+    tiles = np.concatenate(
+        [
+            _tiles(points[alike, None] * seeds + np.flatnonzero(wanted[alike[0]]), layout)
+            for alike in partition(np.arange(len(points)), [patterns])
+        ]
+    )
+    count = -(-len(tiles) // layout.tiles)
+    # Runs tend to be longest at one end of an axis. Work inwards, so that none of them comes last.
+    for i in range(count):
+        first = layout.tiles * (count - 1 - i // 2 if i % 2 else i // 2)
+        yield np.resize(tiles[first : first + layout.tiles], layout.tiles * layout.width)
