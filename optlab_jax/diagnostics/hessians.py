@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from optlab_jax.problems.base import Params
 from optlab_jax.problems.tracing import equations
+from optlab_jax.problems.trees import widened
 
 type Loss = Callable[[jax.Array], jax.Array]
 type Product = Callable[[jax.Array], jax.Array]
@@ -24,8 +25,7 @@ def flatten(loss: Callable[[Params], jax.Array], params: Params) -> Flat:
     params = jax.tree.map(jnp.asarray, params)
     if any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
         raise TypeError("Curvature needs real parameters. Split complex ones into two parts.")
-    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), params)
-    at, unravel = ravel_pytree(wide)
+    at, unravel = ravel_pytree(jax.tree.map(widened, params))
     if any(x.dtype.itemsize < 4 for x in jax.tree.leaves(params)):
         try:
             jax.eval_shape(jax.grad(lambda w: loss(unravel(w))), at)

@@ -64,7 +64,8 @@ def _by_weight(score: Score, params: Params, split: Split, step: Any, size: int)
 
     def weighed(batch: Batch, key: jax.Array) -> tuple[Scores, jax.Array]:
         scores = score(params, batch, key, step)
-        weight = scores.pop("weight", jnp.asarray(data.length(batch), scores["loss"].dtype))
+        weight = scores.pop("weight", jnp.asarray(data.length(batch)))
+        weight = weight.astype(scores["loss"].dtype)
         # A batch that is all padding has the weight 0 and the mean 0/0.
         return {name: jnp.where(weight == 0, 0, x * weight) for name, x in scores.items()}, weight
 

@@ -36,7 +36,7 @@ def _number(what: str, value: Any, remedy: str) -> jax.Array:
     if not is_number or np.shape(value) != () or is_key(found := jnp.asarray(value)):
         seen = f"has shape {np.shape(value)}" if is_number else f"is a {type(value).__name__}"
         raise TypeError(f"{what} must be one number, but {seen}. {remedy}")
-    return found.astype(jnp.promote_types(found.dtype, jnp.float32))
+    return trees.widened(found)
 
 
 def _call(loss: Callable[..., Any], params: Params, batch: Batch, **offered: Any) -> _Outcome:

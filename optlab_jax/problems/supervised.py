@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax import checks
-from optlab_jax.problems import data, freezing, models, tasks
+from optlab_jax.problems import data, freezing, models, tasks, trees
 from optlab_jax.problems.base import Params, Problem, Variables
 from optlab_jax.problems.data import Batch, Split
 from optlab_jax.problems.losses import Sampling, from_loss
@@ -109,7 +109,7 @@ def _divide(
 
 
 def _widened(x: jax.Array) -> jax.Array:
-    return x if x.dtype == jnp.float64 or x.dtype.kind in "ibc" else x.astype(jnp.float32)
+    return trees.widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def from_flax(

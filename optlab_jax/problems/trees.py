@@ -1,13 +1,19 @@
-"""Holding a tree of weights against the one that a problem expects."""
+"""Trees of weights: their names, and holding one against the one that a problem expects."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax.problems.base import Params
 
 _MOST_SHOWN = 12
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """A real number as a float of 32 bits at least."""
+    return x if x.dtype == jnp.float64 or jnp.iscomplexobj(x) else x.astype(jnp.float32)
 
 
 def path_names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:

@@ -219,6 +219,16 @@ def test_data_as_people_have_it(split):
     assert found["train_loss"] == found["validation_loss"] == pytest.approx(plain(W, DATA))
 
 
+@pytest.mark.parametrize("name", ["mean", "in a loop"])
+def test_float64_under_strict_promotion(name, x64, strict, small_memory):
+    wide, w = {"x": X.astype(float), "y": Y.astype(float)}, W.astype(float)
+    problem = ol.from_loss(SEPARABLE[name], w, wide, batch_size=6)
+    assert scores(problem)["train_loss"] == pytest.approx(
+        float(SEPARABLE[name](w, wide)), rel=1e-12
+    )
+    assert jax.eval_shape(problem.loss, w, KEY).dtype == jnp.float64
+
+
 def test_an_array_is_held_once():
     held = jnp.asarray(X)
     problem = ol.from_loss(lambda w, b: jnp.mean(b @ w), W, held, held, batch_size=4)
