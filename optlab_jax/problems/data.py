@@ -233,7 +233,7 @@ def read_splits(**given: Any) -> dict[str, Split]:
         check_alike(name, splits[name], splits["train"])
         if length(splits[name]) > MOST_ROWS:
             raise ValueError(f"{name} has over {MOST_ROWS:,} rows. Give fewer, or longer ones.")
-    return on_device(splits)
+    return dict(zip(splits, on_device(list(splits.values())), strict=True))
 
 
 def on_device[T](arrays: T) -> T:
