@@ -21,7 +21,7 @@ from optlab_jax.engine import jaxprs
 
 _MOST_SLICES = 32  # each is compiled
 _MOST_PATCH_BYTES = 2**21
-_SHORT_SUM = 256
+_SHORT_SUM, _LONG_PRODUCT = 256, 512  # in terms
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 _one_at_a_time = threading.Lock()
 
@@ -146,12 +146,16 @@ def _by_patches(inputs: jax.Array, kernel: jax.Array, **how: Any) -> jax.Array:
         else:  # as in a kernel's gradient
             slices = [lax.slice_in_dim(patches, i, i + reach + 1, gap, axis) for i in places]
             patches = lax.collapse(jnp.moveaxis(jnp.stack(slices, axis), axis + 1, -2), -2)
-    outputs = lax.dot(
-        lax.collapse(patches, 0, -1),
-        lax.collapse(kernel, 0, -1),
-        precision=how["precision"],
-        preferred_element_type=how["preferred_element_type"],
-    ).reshape(*patches.shape[:-1], -1)
+    options = {name: how[name] for name in ("precision", "preferred_element_type")}
+    a, b = lax.collapse(patches, 0, -1), lax.collapse(kernel, 0, -1)
+    if len(b) <= _LONG_PRODUCT:
+        outputs = jnp.matmul(a, b, **options)
+    else:  # in parts, or it would lose digits that XLA's own keeps
+        spare = -len(b) % _SHORT_SUM
+        a = jnp.pad(a, [(0, 0), (0, spare)]).reshape(len(a), -1, _SHORT_SUM)
+        b = jnp.pad(b, [(0, spare), (0, 0)]).reshape(-1, _SHORT_SUM, b.shape[1])
+        outputs = jnp.matmul(a.swapaxes(0, 1), b, **options).sum(0)
+    outputs = outputs.reshape(*patches.shape[:-1], -1)
     return jnp.moveaxis(
         outputs, range(outputs.ndim), (output_axes[0], *output_axes[2:], output_axes[1])
     )
