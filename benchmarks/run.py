@@ -1,13 +1,22 @@
 """Print the tables of docs/performance.md. Run it on a quiet machine.
 
-python benchmarks/run.py [transforms] [sweeps] [comparisons] [interfaces] [scaling]
+python benchmarks/run.py [PART ...]
 """
 
 import sys
 from pathlib import Path
 from subprocess import run
 
-PARTS = ("transforms", "sweeps", "comparisons", "interfaces", "scaling")
+PARTS = (
+    "transforms",
+    "precision",
+    "sweeps",
+    "own_loss",
+    "advice",
+    "comparisons",
+    "interfaces",
+    "scaling",
+)
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

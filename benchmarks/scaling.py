@@ -1,12 +1,15 @@
-"""How sweeps grow: memory, time, the store, and a Dask task."""
+"""How sweeps grow: memory, time, the store and Dask; and `train` beside a hand-written scan."""
 
 import functools
 import tempfile
 
+import jax
 import numpy as np
+import optax
 from timing import headings, python, race, row, seconds
 
 import optlab_jax as ol
+from optlab_jax.engine import pieces, store
 
 PEAK = """
 import resource, sys, optlab_jax as ol
@@ -27,31 +30,52 @@ def stored(*sizes):
         sweep(*sizes, store=folder)
 
 
+def network(width):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((4096, 128)), rng.integers(0, 10, 4096)
+    return ol.from_flax(ol.networks.MLP([width, width, 10]), data, batch_size=128)
+
+
+def scanned(problem, optimizer, steps):
+    @jax.jit
+    def run(key):
+        def step(carry, t):
+            grads = jax.grad(problem.loss)(carry[0], jax.random.fold_in(key, t))
+            updates, state = optimizer.update(grads, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        params = problem.init(jax.random.fold_in(key, 0))
+        carry = jax.lax.scan(step, (params, optimizer.init(params)), np.arange(1, steps + 1))[0]
+        return problem.assess(*carry)
+
+    return lambda: jax.block_until_ready(run(jax.random.key(0)))
+
+
+def training():
+    for width, steps in ((64, 15_000), (1024, 400)):
+        problem, adam = network(width), optax.adam(1e-4)
+        ours = functools.partial(ol.train, problem, adam, steps=steps, progress=False)
+        theirs, ours = race(scanned(problem, adam, steps), ours, rounds=3)
+        row(f"`train` over a scan, both compiled, width {width}", f"{ours / theirs:.2f}x")
+    # One checkpoint's whole cost, as a share of the time between two.
+    with tempfile.TemporaryDirectory() as folder:
+        usual, store.Store.checkpoint_seconds = store.Store.checkpoint_seconds, 0
+        written, write = [], pieces.write
+        pieces.write = lambda *args: written.append(write(*args))
+        run = functools.partial(ol.train, problem, adam, steps=steps, progress=False)
+        extra = seconds(run, store=folder) - ours
+        store.Store.checkpoint_seconds, pieces.write = usual, write
+    row("checkpoints of that larger network", f"{extra / len(written) / usual:+.1%}")
+
+
 def cluster():
     import distributed
-
-    from optlab_jax.engine import cluster
 
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with distributed.Client(host="127.0.0.1", **options) as client:
         row(
             "first sweep on two new Dask workers", f"{seconds(sweep, 2, 2, 1, client=client):.1f} s"
         )
-        # The same nearly empty runs, one to a batch, as many tasks and as few.
-        work = functools.partial(
-            ol.sweep,
-            ol.problems.quadratic(2.0, 50_000),
-            ol.sgd(0.1),
-            seeds=500,
-            steps=0,
-            progress=False,
-            client=client,
-        )
-        usual, times = cluster.TASKS_A_WORKER, []
-        for cluster.TASKS_A_WORKER in (250, 5):
-            times += race(work, rounds=3)
-        cluster.TASKS_A_WORKER = usual
-        row("one more Dask task", f"{(times[0] - times[1]) / 490 * 1000:.1f} ms")
         here, there = race(
             *(functools.partial(sweep, 200, 500, 40_000, client=c) for c in (None, client)),
             rounds=1,
@@ -72,6 +96,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         first, again = (seconds(sweep, 1000, 1000, 200, store=folder) for _ in range(2))
         row("a million runs into a store, and resumed from it", f"{first:.1f} s, {again:.1f} s")
+    training()
     cluster()
 
 

@@ -10,9 +10,10 @@ import optlab_jax as ol
 
 SECTIONS = {
     "Optimizers": "sgd rmsprop adam adamw",
-    "Transforms": "trace ema scale_by_rms scale_by_adam TraceWithCountState",
-    "Problems and sweeps": "Problem Problem.with_state Variables sweep open_store",
-    "Your own model": "from_flax compare failure diagnose Diagnosis",
+    "Transforms": "trace ema scale_by_rms scale_by_adam round_unbiased TraceWithCountState",
+    "Problems and sweeps": "Problem Problem.with_state Variables sweep train Trained open_store"
+    " open_run",
+    "Your own model": "from_loss from_flax compare failure diagnose Diagnosis",
     "Watching an optimizer": "monitor readings effective_steps sharpness",
     "Claims": "Claim Claim.near Claim.above Claim.below",
     "ol.problems": "quadratic spectrum sinusoid lessard wilson digits wine",
@@ -20,7 +21,7 @@ SECTIONS = {
     "ol.theory": "gradient_descent polyak nesterov fixed_momentum rate steps gain stability_edge"
     " uncorrected_ratio offsetting_warmup",
     "ol.stats": "Estimate failed ranked quantile bootstrap centre paired share slope",
-    "ol.results": "save load combine part",
+    "ol.results": "save load combine part mark_failures",
     "ol.plots": "comparison panels style spread estimates prediction label",
     "ol.report": "write",
 }

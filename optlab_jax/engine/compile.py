@@ -1,6 +1,7 @@
 """A function of one run, compiled for the rows of a batch."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import threading
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from optlab_jax.engine import cpu, hardware, jaxprs
 from optlab_jax.engine.hardware import Place
@@ -21,7 +23,14 @@ type OfOneRun = Callable[[tuple[str, ...], Tree, Point, jax.Array, Tree, Tree], 
 _CACHE_SIZE = 96
 _executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _cache_lock = threading.Lock()
-_tracing_lock = threading.Lock()  # in turns, the first program is done sooner
+
+
+class Lowered(NamedTuple):
+    lowered: jax.stages.Lowered
+    text: str
+    jaxpr: Jaxpr
+    used: list[bool]
+    result: Tree
 
 
 class Program(NamedTuple):
@@ -65,7 +74,7 @@ def _over_rows(function: OfOneRun, tiles: int, points: int, seeds: int) -> Calla
     return batch
 
 
-def _lower(batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree) -> Any:
+def _lower(batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree) -> Lowered:
     jaxpr, result = jax.make_jaxpr(batch, return_shape=True)(*args)
     # Without what it does not use, a program is the same for more callers.
     body, used = jaxprs.pruned(jaxprs.opened(jaxpr))
@@ -82,34 +91,26 @@ def _lower(batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree) 
         keep_unused=True,
     )
     lowered = jitted.lower(*leaves)
-    return lowered, lowered.as_text(), body, used, result
+    return Lowered(lowered, lowered.as_text(), body, used, result)
 
 
-def compiled(
-    function: OfOneRun,
-    args: Tree,
-    layout: Layout,
-    place: Place,
-    *,
-    is_cpu: bool,
-    donated: Tree = (),
-) -> Program:
-    """`function` for `args`, the shapes of all but its `lanes`. The same text is compiled once."""
-    tiled = _over_rows(function, layout.tiles, layout.points, layout.seeds)
-    with _tracing_lock:
-        try:
-            lowered, text, jaxpr, used, result = _lower(tiled, args, place, donated)
-            vectorised = layout.width == 1 or not cpu.can_deadlock(text)
-        except NotImplementedError:  # vmap has no rule for an operation
-            vectorised = False
-        if not vectorised:
-            one_by_one = _over_rows(function, layout.tiles * layout.width, 1, 1)
-            lowered, text, jaxpr, used, result = _lower(one_by_one, args, place, donated)
-    options = cpu.options(jaxpr, alone=layout.alone) if is_cpu else {}
+def lower(function: OfOneRun, args: Tree, layout: Layout, place: Place, donated: Tree) -> Lowered:
+    """`function` for `args`, which are the shapes of all but its `lanes`."""
+    with contextlib.suppress(NotImplementedError):  # vmap has no rule for an operation
+        tiled = _over_rows(function, layout.tiles, layout.points, layout.seeds)
+        lowered = _lower(tiled, args, place, donated)
+        if layout.width == 1 or not cpu.can_deadlock(lowered.text):
+            return lowered
+    return _lower(_over_rows(function, layout.tiles * layout.width, 1, 1), args, place, donated)
+
+
+def compiled(lowered: Lowered, options: dict[str, Any], place: Place) -> Program:
+    """The same text is compiled once."""
+    text = lowered.text
     key = hashlib.sha256(f"{text}{options}".encode()).digest(), place
     with _cache_lock:
         executable = _executables.pop(key, None)
-    executable = executable or _compile(lowered, options)
+    executable = executable or _compile(lowered.lowered, options)
     # The text says neither which Python function is called, nor what an array holds that JAX keeps.
     if "callback" not in text and "jax.const" not in text:
         with _cache_lock:
@@ -118,8 +119,8 @@ def compiled(
                 _executables.popitem(last=False)
     memory = executable.memory_analysis()
     size = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
-    return Program(cpu.guarded(executable, text, options), used, result, size)
+    return Program(cpu.guarded(executable, text, options), lowered.used, lowered.result, size)
 
 
-def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Any:
     return lowered.compile(options)

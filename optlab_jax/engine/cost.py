@@ -15,6 +15,7 @@ from optlab_jax.engine.traced import Traced
 
 _RANDOM = 40  # one random number costs about so many additions
 _MULTIPLY_ADD = 0.15  # and one of these inside a matrix product, so many
+_OPTIMISING = 1e7  # and optimising one equation takes as long as so many that are not
 _LIBRARY = ("dot", "conv_", "sort", "gather", "scatter")
 _UNFUSED = (*_LIBRARY, "random", "reduce")
 _SEED, _POINT = 1, 2  # what a value varies with, as bits
@@ -23,6 +24,7 @@ _SEED, _POINT = 1, 2  # what a value varies with, as bits
 class Cost(NamedTuple):
     operations: int  # those that do not fuse with their neighbours
     self_contained: bool  # whether none of them calls a library
+    convolves: bool
     own_work: float
     seed_work: float  # what the runs of a seed share: drawing the minibatch
     point_work: float  # what the runs of a point share: reading what the factory computed
@@ -54,6 +56,13 @@ def _work(equation: JaxprEqn) -> float:
 
 def _work_of(jaxpr: Jaxpr) -> float:
     return sum(repeats * _work(equation) for equation, repeats in jaxprs.equations(jaxpr))
+
+
+def is_brief(functions: Iterable[Traced], calls: int) -> bool:
+    """Whether so many calls of these take less time than it would take to optimise them."""
+    programs = [jaxpr for f in functions for jaxpr in (f.prepare, f.body)]
+    equations = sum(1 for jaxpr in programs for _ in jaxprs.equations(jaxpr))
+    return calls * sum(map(_work_of, programs)) < _OPTIMISING * (equations + 1)
 
 
 def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[int]:
@@ -101,6 +110,7 @@ def cost_of(functions: Functions[Traced]) -> Cost:
     return Cost(
         operations=2 + len(state) + sum(n for name, n in counts if name.startswith(_UNFUSED)),
         self_contained=not any(name.startswith(_LIBRARY) for name, _ in counts),
+        convolves=any(name.startswith("conv_") for name, _ in counts),
         own_work=work[_SEED | _POINT] + 20,
         seed_work=work[_SEED],
         point_work=work[_POINT],

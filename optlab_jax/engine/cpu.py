@@ -19,9 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from optlab_jax.engine import jaxprs
 
-_MOST_SLICES = 32  # each is compiled
-_MOST_PATCH_BYTES = 2**21
-_SHORT_SUM, _LONG_PRODUCT = 256, 512  # in terms
+_SHORT_SUM, _SHORT_ROW = 256, 8  # terms
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 _one_at_a_time = threading.Lock()
 
@@ -30,31 +28,33 @@ def _is_on() -> bool:
     return os.environ.get("OPTLAB_CPU_TUNING") != "0"
 
 
-def options(jaxpr: Jaxpr, *, alone: bool) -> dict[str, Any]:
-    """For a program that has the cores to itself or not."""
+def options(jaxpr: Jaxpr, *, alone: bool, brief: bool) -> dict[str, Any]:
+    """For a program that may be `alone` on the cores, and may run for less than it compiles."""
     if not _is_on():
         return {}
     # Higher levels unroll a run's short loops, which is slower to compile and slower to run.
-    chosen: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    chosen: dict[str, Any] = {"xla_backend_optimization_level": 0 if brief else 1}
     chosen["xla_cpu_prefer_vector_width"] = 512
-    skipped = []
     if not alone:
-        chosen["xla_cpu_multi_thread_eigen"] = False
-        skipped.append("cpu-parallel-task-assigner")
-    if _has_only_short_sums(jaxpr):  # the library is slow for each row, however short
+        chosen["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        # On one thread, a convolution adds in an order that loses more digits.
+        chosen["xla_cpu_multi_thread_eigen"] = "conv_general_dilated" in jaxprs.primitives(jaxpr)
+    if _has_short_rows(jaxpr):  # the library is slow for each row, however short
         chosen["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    return chosen | {"xla_disable_hlo_passes": ",".join(skipped)}
+    return chosen
 
 
-def _has_only_short_sums(jaxpr: Jaxpr) -> bool:
-    """And none in 16 bits, which the library adds in 32."""
+def _has_short_rows(jaxpr: Jaxpr) -> bool:
+    """Whether it sums an array of very short rows; and none that the library adds more exactly."""
+    found = False
     for equation, _ in jaxprs.equations(jaxpr):
         if equation.primitive is lax.reduce_sum_p:
-            x = jaxprs.types(equation.invars)[0]
+            (x,) = jaxprs.types(equation.invars)
             terms = math.prod(x.shape[i] for i in equation.params["axes"])
             if terms > _SHORT_SUM or x.dtype.itemsize < 4:
                 return False
-    return True
+            found |= terms > 1 and x.shape[-1] < _SHORT_ROW
+    return found
 
 
 def can_deadlock(text: str) -> bool:
@@ -86,6 +86,11 @@ def rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     return _convolutions(equation) or _transposed_products(equation) or _folded_sums(equation)
 
 
+def convolution_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The only one of those that repays its compiling outside a step."""
+    return _convolutions(equation) if _is_on() else None
+
+
 def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A short sum along a last axis that is first folded in halves, which loses fewer digits.
 
@@ -107,58 +112,25 @@ def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
 
 
 def _convolutions(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """A convolution as the product of its input's patches with its kernel.
+    """A convolution with its axes in the order that XLA's fast library takes.
 
-    XLA's own is several times as slow inside a loop. The patches take more memory, so this pays
-    only while they fit in the cache.
+    XLA arranges that itself, but not inside a loop, where it is then eight times as slow.
     """
     if equation.primitive is not lax.conv_general_dilated_p:
         return None
-    how = equation.params
-    inputs, kernel, outputs = jaxprs.types([*equation.invars, *equation.outvars])
-    features, _, *widths = (kernel.shape[i] for i in how["dimension_numbers"].rhs_spec)
-    places = (outputs.shape[i] for i in how["dimension_numbers"].out_spec[2:])
-    fits = (
-        how["feature_group_count"] == how["batch_group_count"] == 1
-        and inputs.dtype in (jnp.float32, jnp.float64)
-        and sum(map(min, widths, places, strict=True)) <= _MOST_SLICES
-        and 0
-        < inputs.dtype.itemsize * outputs.size * kernel.size
-        <= _MOST_PATCH_BYTES * features**2
-    )
-    return functools.partial(_by_patches, **how) if fits else None
+    given = equation.params["dimension_numbers"]
+    last = len(given.lhs_spec) - 1
+    images = 0, last, *range(1, last)
+    wanted = lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
 
+    def arranged(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+        # The barriers keep XLA from folding the transpositions back in.
+        moved = map(jnp.moveaxis, (inputs, kernel), given[:2], wanted[:2], strict=True)
+        how = equation.params | {"dimension_numbers": wanted}
+        outputs = equation.primitive.bind(*lax.optimization_barrier(tuple(moved)), **how)
+        return jnp.moveaxis(lax.optimization_barrier(outputs), wanted.out_spec, given.out_spec)
 
-def _by_patches(inputs: jax.Array, kernel: jax.Array, **how: Any) -> jax.Array:
-    """What the primitive `conv_general_dilated` computes, without groups."""
-    input_axes, kernel_axes, output_axes = how["dimension_numbers"]
-    patches = inputs.transpose(input_axes[0], *input_axes[2:], input_axes[1])
-    kernel = kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0])
-    gaps = [(*ends, n - 1) for ends, n in zip(how["padding"], how["lhs_dilation"], strict=True)]
-    patches = lax.pad(patches, jnp.zeros((), patches.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
-    for d in reversed(range(len(gaps))):  # one axis at a time takes the fewest slices
-        gap, stride, axis = how["rhs_dilation"][d], how["window_strides"][d], 1 + d
-        reach = (kernel.shape[d] - 1) * gap
-        offsets, places = range(0, reach + 1, gap), range(0, patches.shape[axis] - reach, stride)
-        if len(offsets) <= len(places):
-            slices = [lax.slice_in_dim(patches, i, i + places.stop, stride, axis) for i in offsets]
-            patches = jnp.concatenate(slices, -1)
-        else:  # as in a kernel's gradient
-            slices = [lax.slice_in_dim(patches, i, i + reach + 1, gap, axis) for i in places]
-            patches = lax.collapse(jnp.moveaxis(jnp.stack(slices, axis), axis + 1, -2), -2)
-    options = {name: how[name] for name in ("precision", "preferred_element_type")}
-    a, b = lax.collapse(patches, 0, -1), lax.collapse(kernel, 0, -1)
-    if len(b) <= _LONG_PRODUCT:
-        outputs = jnp.matmul(a, b, **options)
-    else:  # in parts, or it would lose digits that XLA's own keeps
-        spare = -len(b) % _SHORT_SUM
-        a = jnp.pad(a, [(0, 0), (0, spare)]).reshape(len(a), -1, _SHORT_SUM)
-        b = jnp.pad(b, [(0, spare), (0, 0)]).reshape(-1, _SHORT_SUM, b.shape[1])
-        outputs = jnp.matmul(a.swapaxes(0, 1), b, **options).sum(0)
-    outputs = outputs.reshape(*patches.shape[:-1], -1)
-    return jnp.moveaxis(
-        outputs, range(outputs.ndim), (output_axes[0], *output_axes[2:], output_axes[1])
-    )
+    return None if given == wanted else arranged
 
 
 def _transposed_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:

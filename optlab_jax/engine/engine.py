@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -165,8 +166,9 @@ class Engine:
             records = self._rules.records(int(trials.steps.max()))
             cost, uneven = cost_of(group.functions), self._rules.can_converge
             layout = plan.choose(shapes, cost, self._machine, uneven, records, left)
+            runs = sum(map(math.prod, shapes))
             self._jobs[group] = Job(
-                group.functions, self._rules, layout, self._machine, self._settings
+                group.functions, self._rules, layout, self._machine, self._settings, runs, records
             )
         return self._jobs[group]
 
@@ -207,14 +209,15 @@ def _shown(reports: Iterator[Report], progress: bool | str, table: Table) -> Ite
         return
     from tqdm.auto import tqdm
 
-    total = len(table.trials)
-    done = total - float(table.pending_at(slice(None)).sum())
+    runs = len(table.trials)
+    done = runs - float(table.pending_at(slice(None)).sum())
+    unit, scale = ("run", 1) if runs > 1 else ("step", int(table.trials.steps[0]))
     lively = sys.stderr.isatty() or "ipykernel" in sys.modules
+    options = {"unit": unit, "mininterval": 0.1 if lively else 10, "initial": round(done * scale)}
     title = progress if isinstance(progress, str) else None
-    options = {"unit": "run", "mininterval": 0.1 if lively else 10}
-    with tqdm(desc=title, total=total, initial=round(done), **options) as bar:
+    with tqdm(desc=title, total=runs * scale, **options) as bar:
         for report in reports:
             yield report
-            done = min(total, done + report.progress)
-            bar.update(round(done) - bar.n)
-        bar.update(total - bar.n)
+            done = min(runs, done + report.progress)
+            bar.update(round(done * scale) - bar.n)
+        bar.update(bar.total - bar.n)

@@ -221,13 +221,14 @@ class Worker:
         self.prepare(job)
         saved = time.monotonic()
         runs = within(lambda: _Runs(batch, job, self._compiler, self._place))
+        shown = 0  # so the steps before a checkpoint count too
         while not runs.ended:
-            before = runs.t
             within(lambda: runs.advance(pace))
             due = runs.t > 0 and time.monotonic() - saved > batch.checkpoint_seconds
             piece = within(runs.piece) if runs.ended or due else None
             saved = time.monotonic() if due else saved
-            yield Report(len(batch.rows) * (runs.t - before) / max(1, runs.last), piece)
+            yield Report(len(batch.rows) * (runs.t - shown) / max(1, runs.last), piece)
+            shown = runs.t
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -62,7 +62,7 @@ def fingerprints(group: Group, point: Point) -> dict[str, str]:
     """Digests in the order to blame them. Callbacks are evaluated at `point`."""
     functions = group.functions
     problem, optimizer = (
-        [functions.init, functions.loss],
+        [functions.key, functions.init, functions.loss],
         [functions.init_optimizer, functions.step],
     )
     (optimizer if functions.deploy.result[1] else problem).append(group.metrics)

@@ -21,10 +21,13 @@ from optlab_jax.engine.trials import partition
 _OPERATION = 2000  # on a CPU, the fixed cost of an operation, in additions
 _WHOLE_LOOP = 16_000  # a step with less work is compiled as one piece, and that cost is a twentieth
 _REGISTERS = 1000  # one run with less work stays in registers, where it takes a third of the time
+_BATCHED = 1.25  # a library's call takes so much longer for each run under vmap
+_VMAP = 1e5  # what vmap adds to the compiling, spread over a long run's steps
 _CACHE_BYTES = 2**20  # a tile whose state is larger runs slower
 _WAITING = 0.05  # the share of time lost to a tile's slowest run, each time that its runs double
 _BATCHES_A_WORKER = 24  # enough to even out the load
-_BATCH_BYTES = 2**22
+_BATCH_BYTES, _TILE_BYTES = 2**22, 2**28  # of a batch's states, and of all in a CPU's tile
+_BATCH_WORK = 4e5  # in one step: enough that calling a program costs little
 _MOST_SLOTS = 256
 
 type Shape = tuple[int, int]  # of points and seeds
@@ -65,10 +68,10 @@ def _time(tile: Shape, shape: Shape, cost: Cost, machine: Hardware, uneven: bool
     own, fixed = width * cost.own_work * (1 + 0.2 * spill), _OPERATION * cost.operations
     if cost.self_contained and own + shared < _WHOLE_LOOP:
         own, fixed = own / 3 if width == 1 and own < _REGISTERS else own, fixed // 20
-    work = own + shared + fixed
+    work = own * (1 if cost.self_contained or width == 1 else _BATCHED) + shared + fixed
     # The runs of one point tend to end nearer to each other than those of one seed.
     waiting = _WAITING * math.log2(points * math.sqrt(seeds)) if uneven else 0
-    return rounds * work * (1 + waiting)
+    return rounds * work * (1 + waiting) + _VMAP * (width > 1)
 
 
 def _sides(size: int) -> set[int]:
@@ -85,6 +88,8 @@ def extent(rows: np.ndarray, seeds: int) -> Shape:
 
 def _tile(shapes: Sequence[Shape], cost: Cost, machine: Hardware, uneven: bool) -> Shape:
     widest = machine.memory // cost.peak_bytes if cost.vectorises else 1
+    if machine.is_cpu:  # where vmap makes a convolution twice as slow
+        widest = 1 if cost.convolves else min(widest, _TILE_BYTES // cost.peak_bytes)
     sides = (set().union(*map(_sides, sizes)) for sizes in zip(*shapes, strict=True))
     fitting = [(p, s) for p, s in itertools.product(*sides) if p * s <= max(1, widest)]
     times = {t: sum(_time(t, shape, cost, machine, uneven) for shape in shapes) for t in fitting}
@@ -117,7 +122,8 @@ def choose(
     room = max(1, _BATCH_BYTES // (math.prod(tile) * cost.state_bytes))
     slots = max(1, min(records, room, _MOST_SLOTS))
     even = min(counts) // (_BATCHES_A_WORKER * machine.workers)
-    tiles = max(1, min(even, room // slots)) if cost.vectorises else 1
+    cheap = int(_BATCH_WORK / (math.prod(tile) * cost.own_work))  # the loop takes long to compile
+    tiles = max(1, min(even, room // slots, cheap)) if cost.vectorises else 1
     return Layout(*tile, tiles, slots, max(counts) < machine.workers)
 
 

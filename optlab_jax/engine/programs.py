@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax.engine import accelerator, compile, cpu, hardware, jaxprs, settings
+from optlab_jax.engine.cost import is_brief
 from optlab_jax.engine.hardware import Hardware, Place
 from optlab_jax.engine.plan import Layout
 from optlab_jax.engine.rules import Rules
@@ -37,6 +38,8 @@ class Job(NamedTuple):
     layout: Layout
     machine: Hardware
     settings: Settings
+    runs: int  # about how many it will have in all
+    records: int  # of each
 
     @property
     def tested(self) -> Tested:
@@ -65,12 +68,15 @@ class Compiler:
     """What jobs share: threads that compile, their work, and the constants at each place."""
 
     def __init__(self) -> None:
+        # Lowering holds Python's lock, so in turns the first program is done sooner.
+        self._lowering = ThreadPoolExecutor(1, "optlab-lower")
         self._pool, self._lock = ThreadPoolExecutor(3, "optlab-compile"), threading.Lock()
         self._programs: dict[Hashable, Future[Callable[..., Tree]]] = {}
         self._placed: dict[Hashable, tuple[Any, jax.Array]] = {}
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._lowering, self._pool):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def prepare(self, job: Job, place: Place) -> None:
         """Begin to compile all of a job's programs, the slowest first."""
@@ -81,26 +87,30 @@ class Compiler:
         """`program(point, seed, own, shared)`, whose compiling begins now unless it has."""
         method, roles = _PROGRAMS[name]
         used = {role: getattr(job.functions, which) for role, which in roles.items()}
+        used["key"] = job.functions.key
         key = method, *used.values(), job.layout, place
         with self._lock:
             if key not in self._programs:
-                self._programs[key] = self._pool.submit(self._build, name, used, job, place)
+                build = self._lowering.submit(self._build, name, used, job, place)
+                self._programs[key] = self._pool.submit(lambda: build.result()())
             return self._programs[key]
 
     def _place(self, constant: Any, place: Place) -> jax.Array:
-        with self._lock:
-            if (key := (id(constant), place)) not in self._placed:
-                placed = jax.device_put(constant, hardware.sharding(place, constant))
-                self._placed[key] = constant, placed
-            return self._placed[key][1]
+        if (key := (id(constant), place)) not in self._placed:
+            placed = jax.device_put(constant, hardware.sharding(place, constant))
+            self._placed[key] = constant, placed
+        return self._placed[key][1]
 
     def _build(
         self, name: str, used: dict[str, Traced], job: Job, place: Place
-    ) -> Callable[..., Tree]:
+    ) -> Callable[[], Callable[..., Tree]]:
+        """Lower a program, and give what compiles it."""
         method, layout, is_cpu = _PROGRAMS[name][0], job.layout, job.machine.is_cpu
         block = None if is_cpu else accelerator.block(job.rules)
         constants = {id(x): x for traced in used.values() for x in traced.constants}
         axes = {axis for traced in used.values() for axis in traced.axes}
+
+        calls = job.runs * (1 + job.records * ("measure" in used))
 
         def of_one_run(
             lanes: tuple[str, ...], placed: Tree, point: Point, seed: Any, own: Tree, shared: Tree
@@ -116,17 +126,20 @@ class Compiler:
             own, shared = _arguments(name, job, place)
             point = dict.fromkeys(axes, jax.ShapeDtypeStruct((), jnp.result_type(float)))
             per_row = stacked((point, np.uint32(0), own), place, rows)
-            program = compile.compiled(
-                of_one_run,
-                (placed, *per_row, stacked(shared, place)),
-                layout,
-                place,
-                is_cpu=is_cpu,
-                donated=per_row[2][0] if name == "advance" else (),
-            )
-        if program.memory > job.machine.memory and layout.halved():
-            raise MemoryError(f"A batch would take {program.memory:,} bytes.")
-        return lambda point, *args: program(placed, {axis: point[axis] for axis in axes}, *args)
+            args = placed, *per_row, stacked(shared, place)
+            donated = per_row[2][0] if name == "advance" else ()
+            lowered = compile.lower(of_one_run, args, layout, place, donated)
+        brief = name != "advance" and is_brief(used.values(), calls)
+        options = cpu.options(lowered.jaxpr, alone=layout.alone, brief=brief) if is_cpu else {}
+
+        def finish() -> Callable[..., Tree]:
+            with surroundings(job, place):
+                program = compile.compiled(lowered, options, place)
+            if program.memory > job.machine.memory and layout.halved():
+                raise MemoryError(f"A batch would take {program.memory:,} bytes.")
+            return lambda point, *args: program(placed, {k: point[k] for k in axes}, *args)
+
+        return finish
 
 
 @contextlib.contextmanager
@@ -139,9 +152,9 @@ def surroundings(job: Job, place: Place) -> Iterator[None]:
 
 def _adapted(function: Traced, program: str, job: Job) -> Traced:
     """A function in the form that suits the hardware."""
-    if job.machine.is_cpu and program == "advance":
-        rule = cpu.rule
-    elif not job.machine.is_cpu and accelerator.needs_precision(job.rules):
+    if job.machine.is_cpu:
+        rule = cpu.rule if program == "advance" else cpu.convolution_rule
+    elif accelerator.needs_precision(job.rules):
         rule = accelerator.full_precision
     else:
         return function

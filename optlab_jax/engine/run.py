@@ -28,6 +28,7 @@ _STRETCH = 16  # a stretch has this many steps, and one more for each so many th
 class Functions[F](NamedTuple):
     """A problem and an optimizer. The `variables` are the problem's; `draw` is `Run._draw`."""
 
+    key: F  # (seed) -> the run's key, as the caller's settings make it
     init: F  # (key) -> variables
     loss: F  # (variables, *draw) -> scalar
     error: F  # (variables, *draw) -> scalar
@@ -68,7 +69,7 @@ class Run:
 
     def _draw(self, step: Any, key_step: Any = None) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The key of a step, the step, and the run's own key."""
-        key = jax.random.key(self.seed)
+        key = self.functions.key(self.seed)
         return jax.random.fold_in(key, step if key_step is None else key_step), step, key
 
     def start(self) -> tuple[Leaves, jax.Array]:
@@ -118,7 +119,9 @@ class Run:
             until = t + jnp.minimum(length, jnp.minimum(end, last) - t)
             moved = _if_finite(lax.fori_loop(t, until, self._step, state))
             again = (until > t + 1) & self._in_any(moving(state) & (moved.status == NOT_FINITE))
-            state = _select(moving(state) & ~again, moved, state)
+            kept = moving(state) & ~again
+            # For a run alone, a branch spares compiling a choice for each leaf.
+            state = (_select if self.lanes else _branch)(kept, moved, state)
             return jnp.where(again, t, until), state, jnp.where(again, until, careful_until)
 
         def steps_until(end: jax.Array, t: jax.Array, state: RunState) -> RunState:
@@ -217,6 +220,10 @@ def _select[T](condition: jax.Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(
         lambda a, b: a if a is b else lax.select(condition, a, b), if_true, if_false
     )
+
+
+def _branch[T](condition: jax.Array, if_true: T, if_false: T) -> T:
+    return lax.cond(condition, lambda: if_true, lambda: if_false)
 
 
 def _while(going: Callable[..., Any], body: Callable[..., Any], carry: Any, block: int) -> Any:

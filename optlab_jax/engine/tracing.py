@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optlab_jax.engine import jaxprs, optimizing, shapes
@@ -62,7 +63,8 @@ class TracedProblem:
 
     def __init__(self, problem: Problem, rules: Rules, arrays: Arrays) -> None:
         self._problem, self._rules, self._draft = problem, rules, arrays.draft
-        key = jax.eval_shape(lambda: jax.random.key(0))  # anew, since the generator may differ
+        self._key = self._draft(jax.random.key, np.uint32(0))
+        key = self._key.result
         self._draw = key, jax.eval_shape(jnp.int32, 0), key
         self._measuring: dict[str, tuple[Draft, Draft, Draft]] = {}
 
@@ -225,6 +227,7 @@ class TracedProblem:
             self._measuring[form] = self._trace_measuring(seen)
         metrics, measure, record = self._measuring[form]
         functions = Functions(
+            self._key,
             self._init,
             self._value,
             self._error,

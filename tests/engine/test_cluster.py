@@ -72,7 +72,7 @@ def problem(size): return ol.Problem(lambda key: size * jax.random.normal(key, (
     (tmp_path / "users_model.py").write_text(source.format(700))
     monkeypatch.syspath_prepend(tmp_path)
     problem = importlib.import_module("users_model").problem
-    with jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
+    with jax.threefry_partitionable(False), jax.numpy_dtype_promotion("strict"):
         there, here = (
             sweep(problem, ol.sgd(0.001), {"size": [1.0, 2.0]}, seeds=3, steps=5, client=c)
             for c in (client, None)

@@ -8,8 +8,8 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
-from helpers import pretend_hardware, sweep, train
-from hypothesis import given
+from helpers import pretend_hardware, sweep, train, use_layout
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
 from jax.flatten_util import ravel_pytree
@@ -41,7 +41,7 @@ def test_a_product_by_rows_is_the_same_product(counts, data):
 
 
 @given(dimensions=st.integers(1, 3), data=st.data())
-def test_a_product_of_patches_is_the_convolution(dimensions, data):
+def test_a_convolution_with_its_axes_arranged_is_the_same(dimensions, data):
     def each(values):
         return data.draw(st.tuples(*[values] * dimensions))
 
@@ -54,6 +54,7 @@ def test_a_product_of_patches_is_the_convolution(dimensions, data):
         rhs_dilation=each(st.integers(1, 2)),
         dimension_numbers=lax.ConvDimensionNumbers(*orders),
     )
+    assume(orders[0] != (0, dimensions + 1, *range(1, dimensions + 1)))
     shapes = (2, 3, *each(st.integers(7, 9))), (4, 3, *each(st.integers(1, 3)))
     args = [normal(s).transpose(np.argsort(o)) for s, o in zip(shapes, orders, strict=False)]
     with jax.enable_x64(True):
@@ -108,7 +109,8 @@ def test_a_folded_sum_is_the_same_sum(shape, terms):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 @pytest.mark.parametrize("rows", [200, 20_000])
-def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows):
+def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows, monkeypatch):
+    use_layout(monkeypatch, 1, 4)
     x = np.random.default_rng(rows).uniform(0.5, 1.5, (rows, 6)).astype(dtype)
 
     def loss(w, key, x=x):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import sweep, train
+from helpers import sweep, train, use_layout
 from jax.flatten_util import ravel_pytree
 from optax import contrib
 
@@ -113,7 +113,8 @@ def test_the_search_finds_the_optimizers():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_as_in_a_plain_loop(name, x64):
+def test_as_in_a_plain_loop(name, x64, monkeypatch):
+    use_layout(monkeypatch, 1, 2)
     problem = ol.Problem(init, loss, metrics={"weights": lambda params: ravel_pytree(params)[0]})
     result = sweep(problem, CASES[name](), seeds=4, steps=STEPS)
     right = ravel_pytree(by_hand(name, CASES[name](), seed=3))[0]

@@ -18,7 +18,9 @@ CPU = Hardware("cpu", 2, 2**28)
 
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
-    return Cost(9, False, state_bytes, seed_work, point_work, 0, state_bytes, 5 * state_bytes, True)
+    return Cost(
+        9, False, False, state_bytes, seed_work, point_work, 0, state_bytes, 5 * state_bytes, True
+    )
 
 
 @given(
