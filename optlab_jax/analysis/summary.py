@@ -91,7 +91,8 @@ def sweep_rows(result: xr.Dataset) -> list[list[str]]:
         counts = zip(*np.unique(own["status"], return_counts=True), strict=True)
         medians = stats.quantile(stats.ranked(own, name), 0.5)
         best = medians[np.unravel_index(np.argmin(medians.values), medians.shape)]
-        setting = setting_text({str(dim): best[dim].item() for dim in medians.dims})
+        axes = (k for k, x in medians.coords.items() if x.dims and k != "point")
+        setting = setting_text({str(axis): best[axis].item() for axis in axes})
         found = [setting, f"{best.item():.4g}"] if np.isfinite(best) else ["", "failed"]
         table.append([str(optimizer), ", ".join(f"{n:,} {s}" for s, n in counts), *found])
     return table if several else [row[1:] for row in table]

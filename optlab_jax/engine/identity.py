@@ -26,8 +26,10 @@ def _of_arrays(arrays: Iterable[Any]) -> str:
 
 
 def _of_programs(functions: list[Traced]) -> str:
-    axes = hashlib.sha256(str([f.axes for f in functions]).encode()).hexdigest()[:8]
-    return jaxprs.digest(*(j for f in functions for j in (f.prepare, f.body))) + axes
+    # What the programs leave out: which axes they take, and the names of the metrics.
+    names = str([(f.axes, jax.tree.structure(f.result)) for f in functions])
+    programs = jaxprs.digest(*(j for f in functions for j in (f.prepare, f.body)))
+    return hashlib.sha256((names + programs).encode()).hexdigest()
 
 
 def _of_data(functions: list[Traced]) -> str:

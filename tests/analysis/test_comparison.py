@@ -58,7 +58,7 @@ def test_the_reported_runs_are_those_of_a_sweep_at_the_best_setting(train_loss, 
     axes = {"steps_back": [1, 0, 2], "learning_rate": [0.002, 0.02, 0.2]}
     rules = {"steps": 9, "record_every": 2, "seeds": 8}
     result = compare(problem, {"a": (optimizer, axes)}, train_loss=train_loss, **rules)
-    assert built.count("advance") == built.count("measure") == 3  # the second stage added none
+    assert (built.count("advance"), built.count("measure")) == (3, 1)  # the second stage added none
     best = {"steps_back": 0, "learning_rate": 0.02 if train_loss is None else 0.2}
     assert json.loads(result.setting.item()) == best
     right = ol.sweep(problem, optimizer, best, atol=train_loss, progress=False, **rules)

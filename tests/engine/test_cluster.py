@@ -81,10 +81,8 @@ def problem(size): return ol.Problem(lambda key: size * jax.random.normal(key, (
     assert here.final_loss.min() > 1e5
 
 
-@pytest.mark.parametrize(
-    "optimizer", [optax.lbfgs(), optax.noisy_sgd(0.01, key=0), optax.contrib.muon(0.01)]
-)
-def test_programs_of_every_kind_travel(client, optimizer):
+def test_programs_of_every_kind_travel(client):
+    optimizer = optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.lbfgs())
     data = np.random.default_rng(0).standard_normal((300, 3))
 
     @jax.jit

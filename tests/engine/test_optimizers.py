@@ -23,8 +23,8 @@ def init(key):
     return {"w": jax.random.normal(key, (4, 3)), "b": jnp.ones(3)}
 
 
-def loss(params, key):
-    return jnp.mean((X @ params["w"] + params["b"] - jax.random.normal(key, (3,))) ** 2)
+def loss(params, key, step):
+    return jnp.mean((X @ params["w"] + params["b"] - step % 3) ** 2)
 
 
 def is_whole_optimizer(function):
@@ -70,9 +70,9 @@ CASES = {
 }
 
 
-def extras(name, key, value, grads):
+def extras(name, step, value, grads):
     """What each is given in a loop that follows its docs."""
-    function = functools.partial(loss, key=key)
+    function = functools.partial(loss, key=None, step=step)
     if name in ("lbfgs", "backtracking"):
         return {"value": value, "grad": grads, "value_fn": function}
     if name.endswith("_sam"):
@@ -83,24 +83,17 @@ def extras(name, key, value, grads):
 
 
 def by_hand(name, optimizer, seed):
-    keys = functools.partial(jax.random.fold_in, jax.random.key(seed))
     looks_ahead = "lookahead" in name
 
     @jax.jit
-    def begin():
-        params = init(keys(0))
-        params = optax.LookaheadParams.init_synced(params) if looks_ahead else params
-        return params, optimizer.init(params)
-
-    @jax.jit
     def step(params, state, t):
-        value, grads = jax.value_and_grad(loss)(params.fast if looks_ahead else params, keys(t))
-        updates, state = optimizer.update(
-            grads, state, params, **extras(name, keys(t), value, grads)
-        )
+        value, grads = jax.value_and_grad(loss)(params.fast if looks_ahead else params, None, t)
+        updates, state = optimizer.update(grads, state, params, **extras(name, t, value, grads))
         return optax.apply_updates(params, updates), state
 
-    params, state = begin()
+    params = init(jax.random.fold_in(jax.random.key(seed), 0))
+    params = optax.LookaheadParams.init_synced(params) if looks_ahead else params
+    state = optimizer.init(params)
     for t in range(1, STEPS + 1):
         params, state = step(params, state, t)
     if "schedule_free" in name:
