@@ -9,7 +9,7 @@ import optax
 from timing import headings, python, race, row, seconds
 
 import optlab_jax as ol
-from optlab_jax.engine import pieces, store
+from optlab_jax.engine import compile, pieces, store
 
 PEAK = """
 import resource, sys, optlab_jax as ol
@@ -52,18 +52,24 @@ def scanned(problem, optimizer, steps):
 
 
 def training():
-    for width, steps in ((64, 15_000), (1024, 400)):
+    def afresh(run, *args, **kwargs):
+        jax.clear_caches()
+        compile._executables.clear()
+        return seconds(run, *args, **kwargs)
+
+    for width, steps in ((64, 80_000), (1024, 2000)):
         problem, adam = network(width), optax.adam(1e-4)
-        ours = functools.partial(ol.train, problem, adam, steps=steps, progress=False)
-        theirs, ours = race(scanned(problem, adam, steps), ours, rounds=3)
-        row(f"`train` over a scan, both compiled, width {width}", f"{ours / theirs:.2f}x")
+        run = functools.partial(ol.train, problem, adam, steps=steps, progress=False)
+        rounds = [(afresh(scanned(problem, adam, steps)), afresh(run)) for _ in range(2)]
+        theirs, ours = np.min(rounds, axis=0)
+        times = f"{ours:.1f} s, {theirs:.1f} s ({ours / theirs - 1:+.0%})"
+        row(f"`train` and a scan, with compiling: width {width}, {steps:,} steps", times)
     # One checkpoint's whole cost, as a share of the time between two.
     with tempfile.TemporaryDirectory() as folder:
         usual, store.Store.checkpoint_seconds = store.Store.checkpoint_seconds, 0
         written, write = [], pieces.write
         pieces.write = lambda *args: written.append(write(*args))
-        run = functools.partial(ol.train, problem, adam, steps=steps, progress=False)
-        extra = seconds(run, store=folder) - ours
+        extra = afresh(run, store=folder) - ours
         store.Store.checkpoint_seconds, pieces.write = usual, write
     row("checkpoints of that larger network", f"{extra / len(written) / usual:+.1%}")
 
@@ -90,7 +96,7 @@ def main():
     times = race(*(functools.partial(sweep, points, 1000, 200) for points in (100, 1000)), rounds=2)
     row("100,000 and a million small runs, compiled", f"{times[0]:.2f} s, {times[1]:.2f} s")
     plain, kept = race(
-        *(functools.partial(run, 200, 500, 50_000) for run in (sweep, stored)), rounds=2
+        *(functools.partial(run, 200, 500, 200_000) for run in (sweep, stored)), rounds=2
     )
     row(f"storing a sweep of {plain:.0f} s", f"{kept / plain - 1:+.0%}")
     with tempfile.TemporaryDirectory() as folder:

@@ -17,7 +17,7 @@ from optlab_jax.engine.table import Piece, history_name
 from optlab_jax.engine.traced import Tree
 from optlab_jax.problems.base import is_key
 
-CALL_SECONDS = 0.25  # about the longest that Ctrl-C waits for
+CALL_SECONDS = 1.0  # for which Ctrl-C may wait; a call of a large model first takes 30 ms or so
 
 
 class Batch(NamedTuple):
