@@ -1,7 +1,7 @@
 """All that is particular to XLA on a CPU: its options, three rewrites, and a deadlock.
 
-Options and rewrites serve speed alone, and none is less exact than plain `jit`. With
-OPTLAB_CPU_TUNING=0 in the environment, none is used.
+None is less exact than plain `jit`. With OPTLAB_CPU_TUNING=0 in the environment, all that serves
+speed alone is off. What keeps a convolution exact, and what avoids the deadlock, stay.
 """
 
 import functools
@@ -79,16 +79,11 @@ def guarded[**P, T](
     return alone if threaded_fft or can_deadlock(text) else executable
 
 
-def rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """A faster form of an equation in a step, if there is one."""
-    if not _is_on():
-        return None
-    return _convolutions(equation) or _transposed_products(equation) or _folded_sums(equation)
-
-
-def convolution_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """The only one of those that repays its compiling outside a step."""
-    return _convolutions(equation) if _is_on() else None
+def step_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """A faster form of an equation, for where it is run often enough to repay its compiling."""
+    if arranged := convolution_rule(equation):
+        return arranged
+    return (_transposed_products(equation) or _folded_sums(equation)) if _is_on() else None
 
 
 def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
@@ -111,10 +106,11 @@ def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     return folded
 
 
-def _convolutions(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+def convolution_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A convolution with its axes in the order that XLA's fast library takes.
 
-    XLA arranges that itself, but not inside a loop, where it is then eight times as slow.
+    XLA arranges that itself, but not inside a loop, where it is then eight times as slow, and adds
+    in an order that loses digits.
     """
     if equation.primitive is not lax.conv_general_dilated_p:
         return None

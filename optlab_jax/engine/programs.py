@@ -153,7 +153,7 @@ def surroundings(job: Job, place: Place) -> Iterator[None]:
 def _adapted(function: Traced, program: str, job: Job) -> Traced:
     """A function in the form that suits the hardware."""
     if job.machine.is_cpu:
-        rule = cpu.rule if program == "advance" else cpu.convolution_rule
+        rule = cpu.step_rule if program == "advance" else cpu.convolution_rule
     elif accelerator.needs_precision(job.rules):
         rule = accelerator.full_precision
     else:

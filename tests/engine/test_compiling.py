@@ -58,7 +58,7 @@ def test_a_convolution_with_its_axes_arranged_is_the_same(dimensions, data):
     shapes = (2, 3, *each(st.integers(7, 9))), (4, 3, *each(st.integers(1, 3)))
     args = [normal(s).transpose(np.argsort(o)) for s, o in zip(shapes, orders, strict=False)]
     with jax.enable_x64(True):
-        assert_same_when_rewritten(convolve, args, cpu._convolutions, 1e-12)
+        assert_same_when_rewritten(convolve, args, cpu.convolution_rule, 1e-12)
 
 
 @pytest.mark.parametrize("groups", [1, 2])

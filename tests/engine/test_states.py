@@ -134,7 +134,7 @@ LONG = """
     store.Store.checkpoint_seconds = execute.CALL_SECONDS = 0.05
     run = execute.Worker._run
     def watched(self, job, batch, pace):
-        print(batch.checkpoint and batch.checkpoint.reached[0])
+        print("resumed" if batch.checkpoint else "begun")
         return run(self, job, batch, pace)
     execute.Worker._run = watched
     ol.sweep(ol.problems.quadratic(1e3, 500, noise=1.0), ol.adam(1e-4), seeds=2, steps=60_000,
@@ -149,7 +149,7 @@ def test_long_runs_that_are_killed_go_on_from_their_checkpoints(tmp_path):
     process.kill()
     process.communicate()
     assert (ol.open_store(tmp_path / "broken").status == "pending").all()
-    assert any(start.isdigit() for start in output_of(LONG, tmp_path / "broken").split())
+    assert "resumed" in output_of(LONG, tmp_path / "broken")
     problem = ol.problems.quadratic(1e3, 500, noise=1.0)
     unbroken = sweep(problem, ol.adam(1e-4), seeds=2, steps=60_000, record_every=7000)
     xr.testing.assert_identical(ol.open_store(tmp_path / "broken"), unbroken)
