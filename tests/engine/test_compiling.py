@@ -108,14 +108,16 @@ def test_a_folded_sum_is_the_same_sum(shape, terms):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-@pytest.mark.parametrize("rows", [200, 20_000])
-def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows, monkeypatch):
-    use_layout(monkeypatch, 1, 4)
+@pytest.mark.parametrize(("rows", "convolves"), [(200, False), (20_000, False), (20_000, True)])
+def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows, convolves, monkeypatch):
+    if not convolves:  # the plan never vmaps a convolution on a CPU
+        use_layout(monkeypatch, 1, 4)
     x = np.random.default_rng(rows).uniform(0.5, 1.5, (rows, 6)).astype(dtype)
 
     def loss(w, key, x=x):
         shift, scale, weights, kernel = (leaf.astype(x.dtype) for leaf in w)
-        images = lax.conv(x.reshape(-1, 1, 10, 6), kernel, (1, 1), "SAME")
+        images = x.reshape(-1, 1, 10, 6)
+        images = lax.conv(images, kernel, (1, 1), "SAME") if convolves else kernel
         parts = x + shift, scale + x[:, 0], x @ weights, images
         return sum((part.astype(w[0].dtype) ** 2).sum() for part in parts) / 256
 
