@@ -96,7 +96,7 @@ def main():
     times = race(*(functools.partial(sweep, points, 1000, 200) for points in (100, 1000)), rounds=2)
     row("100,000 and a million small runs, compiled", f"{times[0]:.2f} s, {times[1]:.2f} s")
     plain, kept = race(
-        *(functools.partial(run, 200, 500, 200_000) for run in (sweep, stored)), rounds=2
+        *(functools.partial(run, 200, 500, 50_000) for run in (sweep, stored)), rounds=2
     )
     row(f"storing a sweep of {plain:.0f} s", f"{kept / plain - 1:+.0%}")
     with tempfile.TemporaryDirectory() as folder:
