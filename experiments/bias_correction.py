@@ -92,7 +92,7 @@ def _collapses(
     return runs.assign(failed=ol.failure(runs, problem.chance) != "")
 
 
-def run(sizes: Sizes) -> xr.Dataset:
+def run(sizes: Sizes) -> xr.DataTree:
     rates, steps = np.unique([*sizes.rates, 0.015]), sizes.steps
     parts = {"moments": _constant_gradient()}
     for name, depth in (("deep", 8), ("shallow", 2)):
@@ -106,7 +106,7 @@ def run(sizes: Sizes) -> xr.Dataset:
     return ol.results.combine(**parts)
 
 
-def _moments(result: xr.Dataset) -> xr.Dataset:
+def _moments(result: xr.DataTree) -> xr.Dataset:
     return ol.results.part(result, "moments").isel(seed=0, step=slice(1, None))
 
 
@@ -115,12 +115,12 @@ def _ratio(runs: xr.Dataset, toggle: str) -> xr.DataArray:
     return xr.apply_ufunc(ratio, runs["step"], 0.9, runs["b2"])
 
 
-def _networks(result: xr.Dataset) -> dict[str, xr.DataArray]:
-    present = (name for name in JUDGED_AT if f"{name}__failed" in result)
+def _networks(result: xr.DataTree) -> dict[str, xr.DataArray]:
+    present = (name for name in JUDGED_AT if name in result.children)
     return {name: ol.results.part(result, name)["failed"] for name in present}
 
 
-def claims(result: xr.Dataset) -> list[ol.Claim]:
+def claims(result: xr.DataTree) -> list[ol.Claim]:
     runs = _moments(result)
     size, t = runs["size_history"], runs["step"]
     gaps = [size.sel(bias_correction=name, drop=True) / _ratio(runs, name) for name in TOGGLES]
@@ -149,7 +149,7 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     return found
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.DataTree) -> Any:
     networks, runs = _networks(result), _moments(result)
     fig, axes = ol.plots.panels(3, 2)
     t, usual = runs["step"], runs.sel(b2=0.999)

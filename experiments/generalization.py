@@ -112,19 +112,20 @@ def _digits(sizes: Sizes, data: str, epsilons: Any) -> xr.Dataset:
         tuning_seeds=sizes.tuning_seeds,
         steps=sizes.steps,
         train_loss=sizes.train_loss,
+        metric="validation_accuracy",
         test_every=20,
         show=False,
     )
 
 
-def run(sizes: Sizes) -> xr.Dataset:
+def run(sizes: Sizes) -> xr.DataTree:
     controls = {name: _digits(sizes, name, [1e-8]) for name in sizes.controls}
     noisy = _digits(sizes, "noisy", sorted({1e-8, *sizes.epsilons}))
     return ol.results.combine(exact=_exact(), noisy=noisy, **controls)
 
 
-def _parts(result: xr.Dataset) -> dict[str, xr.Dataset]:
-    return {name: ol.results.part(result, name) for name in DATA if f"{name}__status" in result}
+def _parts(result: xr.DataTree) -> dict[str, xr.Dataset]:
+    return {name: ol.results.part(result, name) for name in DATA if name in result.children}
 
 
 def _gap(runs: xr.Dataset, adam: int = 1) -> Any:
@@ -133,7 +134,7 @@ def _gap(runs: xr.Dataset, adam: int = 1) -> Any:
     return ol.stats.paired(points.isel(optimizer=adam), points.sel(optimizer="sgd"))
 
 
-def claims(result: xr.Dataset) -> list[ol.Claim]:
+def claims(result: xr.DataTree) -> list[ol.Claim]:
     exact, parts = ol.results.part(result, "exact"), _parts(result)
     error = ol.stats.ranked(exact, "test_error").isel(seed=0)
     noisy, adam = parts["noisy"], error.sel(optimizer="adam")
@@ -178,7 +179,7 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     return [*found, ol.Claim.below(text, 0.25, ol.stats.share(failed))]
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.DataTree) -> Any:
     fig, (first, second, third, fourth) = ol.plots.panels(2, 2, size=(4.8, 3.4))
     exact, parts = ol.results.part(result, "exact").isel(seed=0), _parts(result)
     for name in exact["optimizer"].values:

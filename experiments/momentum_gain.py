@@ -43,7 +43,7 @@ def _probe(frequency: float) -> ol.Problem:
     return dataclasses.replace(ol.problems.sinusoid(frequency), metrics=metrics)
 
 
-def run(sizes: Sizes) -> xr.Dataset:
+def run(sizes: Sizes) -> xr.DataTree:
     frequencies = np.append(0.0, np.geomspace(0.003, np.pi, sizes.frequencies))
     with jax.enable_x64(True):
         gain = ol.sweep(
@@ -67,7 +67,7 @@ def run(sizes: Sizes) -> xr.Dataset:
     return ol.results.combine(gain=gain, valley=paths, cycle=cycle)
 
 
-def _part(result: xr.Dataset, name: str) -> xr.Dataset:
+def _part(result: xr.DataTree, name: str) -> xr.Dataset:
     return ol.results.part(result, name).isel(seed=0)
 
 
@@ -75,7 +75,7 @@ def _theory(gain: xr.DataArray) -> xr.DataArray:
     return xr.apply_ufunc(ol.theory.gain, gain["momentum"], gain["frequency"])
 
 
-def claims(result: xr.Dataset) -> list[ol.Claim]:
+def claims(result: xr.DataTree) -> list[ol.Claim]:
     gain = _part(result, "gain")["gain"]
     steady, alternating = gain.sel(momentum=0.9).isel(frequency=[0, -1])
     steps = ol.stats.ranked(ol.results.part(result, "valley"), "steps").isel(seed=0)
@@ -98,7 +98,7 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     ]
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.DataTree) -> Any:
     fig, (left, middle, right) = ol.plots.panels(3)
     gain = _part(result, "gain")["gain"].isel(frequency=slice(1, None))
     for beta, marker in zip(gain["momentum"].values[::-1], "s^o", strict=True):

@@ -95,29 +95,29 @@ def _wine(sizes: Sizes, standardised: bool) -> xr.Dataset:
     )
 
 
-def run(sizes: Sizes) -> xr.Dataset:
+def run(sizes: Sizes) -> xr.DataTree:
     with jax.enable_x64(True):
         exact = {"paths": _paths(sizes), **_quadratics(sizes)}
     return ol.results.combine(**exact, **{n: _wine(sizes, n == "standardised") for n in DATA})
 
 
-def _departure(result: xr.Dataset) -> xr.DataArray:
+def _departure(result: xr.DataTree) -> xr.DataArray:
     """How far the rescaled path ever gets from the plain one."""
     w = ol.results.part(result, "paths")[[f"w{i}_history" for i in range(DIM)]].to_dataarray()
     gap = abs(w.sel(optimizer="rescaled") - w.sel(optimizer="plain"))
     return gap.fillna(np.inf).max(["variable", "step"])
 
 
-def _steps(result: xr.Dataset, name: str, rotated: bool) -> xr.DataArray:
+def _steps(result: xr.DataTree, name: str, rotated: bool) -> xr.DataArray:
     return ol.stats.ranked(ol.results.part(result, name), "steps").sel(rotated=rotated)
 
 
-def _accuracy(result: xr.Dataset, data: str, name: str) -> xr.DataArray:
+def _accuracy(result: xr.DataTree, data: str, name: str) -> xr.DataArray:
     runs = ol.results.part(result, data).sel(optimizer=name)
     return 100 * ol.stats.ranked(runs, "test_accuracy", higher_is_better=True)
 
 
-def claims(result: xr.Dataset) -> list[ol.Claim]:
+def claims(result: xr.DataTree) -> list[ol.Claim]:
     departure = _departure(result)
     adam, ball = ([_steps(result, n, r) for r in (False, True)] for n in ("adam", "heavy_ball"))
     lead = {d: ol.stats.paired(*(_accuracy(result, d, n) for n in ("adam", "sgd"))) for d in DATA}
@@ -145,7 +145,7 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     ]
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.DataTree) -> Any:
     fig, (left, middle, right) = ol.plots.panels(3)
     ol.plots.spread(left, _departure(result), "scale", **ol.plots.style("adam"))
     ol.plots.prediction(left, [1e-8] * 2, [1e-9, 2], "ε")

@@ -62,7 +62,7 @@ def _network() -> ol.Problem:
     return dataclasses.replace(problem, metrics={**metrics, "sharpness": sharpness})
 
 
-def run(sizes: Sizes) -> xr.Dataset:
+def run(sizes: Sizes) -> xr.DataTree:
     axes = {
         "momentum": np.linspace(0, 0.98, sizes.grid),
         "learning_rate": np.linspace(0, 4.4 / KAPPA, sizes.grid + 1)[1:],
@@ -79,14 +79,14 @@ def run(sizes: Sizes) -> xr.Dataset:
     return ol.results.combine(map=edge, network=network)
 
 
-def _over_edge(result: xr.Dataset, name: str) -> xr.DataArray:
+def _over_edge(result: xr.DataTree, name: str) -> xr.DataArray:
     """Sharpness over the edge. A failed run or reading counts as infinitely sharp."""
     runs, beta = ol.results.part(result, "network").sel(optimizer=name), MOMENTUM[name]
     sharpness = ol.stats.ranked(runs, "sharpness_history").isel(step=slice(1, None))
     return sharpness * (1 - beta) / ol.theory.stability_edge(beta)
 
 
-def claims(result: xr.Dataset) -> list[ol.Claim]:
+def claims(result: xr.DataTree) -> list[ol.Claim]:
     runs = ol.results.part(result, "map").isel(seed=0)
     beyond = runs["learning_rate"] * KAPPA > xr.apply_ufunc(
         ol.theory.stability_edge, runs["momentum"]
@@ -103,7 +103,7 @@ def claims(result: xr.Dataset) -> list[ol.Claim]:
     return found
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.DataTree) -> Any:
     fig, (left, middle, right) = ol.plots.panels(3)
     runs = ol.results.part(result, "map").isel(seed=0)
     steps = runs["steps"].where(runs["status"] != "diverged")

@@ -1,4 +1,4 @@
-"""Results as files: the Dataset, its figure and its claims."""
+"""Results as files: the Dataset, or a tree of several, its figure and its claims."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,9 @@ import json
 import math
 import os
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from optlab_jax import checks, files
 
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+type Result = xr.Dataset | xr.DataTree
+
+FORMAT_VERSION = 2  # of a tree. One Dataset is still laid out as format 1, and says so.
 STOPPED_AT = "stopped_at"  # the attribute of `steps` that `mark_failures` writes
-_PART = "__"  # between the name of a part and the name of its variable, dimension or attribute
+_PART = "__"  # format 1 kept several sweeps in one Dataset, with `PART__` before every name
 
 
 @functools.cache
@@ -37,7 +39,7 @@ def versions() -> dict[str, str]:
 
 def stamp() -> dict[str, Any]:
     """The attributes that every result carries."""
-    return {"format_version": FORMAT_VERSION, **versions()}
+    return {"format_version": 1, **versions()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,39 +101,66 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
-def combine(**parts: "xr.Dataset") -> "xr.Dataset":
-    """Several sweeps as one Dataset, with `PART__` before every name. `part` undoes it."""
+def _quoted(name: str) -> str:
+    """NetCDF and DataTree take a slash for a folder, and loggers put one in a metric's name."""
+    return urllib.parse.quote(name, safe="") if "/" in name else name
+
+
+def _escaped(result: "xr.Dataset") -> "xr.Dataset":
+    names = (str(name) for name in {*result.variables, *result.dims})
+    new = {name: _quoted(name) for name in names if "/" in name}
+    return (
+        result.rename(new).assign_attrs(escaped=json.dumps(sorted(new.values()))) if new else result
+    )
+
+
+def _unescaped(node: "xr.DataTree") -> "xr.Dataset":
+    result = node.to_dataset().copy()
+    escaped = json.loads(result.attrs.pop("escaped", "[]"))
+    return result.rename({name: urllib.parse.unquote(name) for name in escaped})
+
+
+def combine(**parts: "xr.Dataset | xr.DataTree") -> "xr.DataTree":
+    """Several sweeps as one DataTree, with a child for each. `part` gives one back."""
     import xarray as xr
 
-    renamed = [
-        data.rename({name: f"{part}{_PART}{name}" for name in {*data.variables, *data.dims}})
-        for part, data in parts.items()
-    ]
-    own = {
-        f"{part}{_PART}{name}": value
-        for part, data in parts.items()
-        for name, value in data.attrs.items()
-        if name not in stamp()
+    nodes = {
+        _quoted(name): _escaped(mark_failures(data)) if isinstance(data, xr.Dataset) else data
+        for name, data in parts.items()
     }
-    return mark_failures(xr.merge(renamed, combine_attrs="drop").assign_attrs(stamp() | own))
+    root = xr.Dataset(attrs=stamp() | {"format_version": FORMAT_VERSION})
+    return xr.DataTree.from_dict({"/": root, **nodes})
 
 
-def part(result: "xr.Dataset", name: str) -> "xr.Dataset":
-    """One of the sweeps that `combine` put together."""
+def _prefixed_parts(result: "xr.Dataset") -> list[str]:
+    return list({str(v).partition(_PART)[0]: None for v in result.data_vars if _PART in str(v)})
+
+
+def _prefixed_part(result: "xr.Dataset", name: str) -> "xr.Dataset":
     prefix = name + _PART
-    data = result[[variable for variable in result.data_vars if str(variable).startswith(prefix)]]
-    if not data.data_vars:
-        known = dict.fromkeys(
-            str(v).partition(_PART)[0] for v in result.data_vars if _PART in str(v)
-        )
-        raise ValueError(f"This result has no part {name!r}. {checks.choices(name, known)}")
-    data = data.drop_vars([c for c in data.coords if not str(c).startswith(prefix)])
+    data = result.drop_vars([v for v in result.variables if not str(v).startswith(prefix)])
     data.attrs = {
         k.removeprefix(prefix): v for k, v in result.attrs.items() if k.startswith(prefix)
     }
     return data.rename(
         {old: str(old).removeprefix(prefix) for old in {*data.variables, *data.dims}}
     )
+
+
+def part(result: Result, name: str) -> "xr.Dataset":
+    """One of the sweeps that `combine` put together, in this release or an earlier one."""
+    import xarray as xr
+
+    if isinstance(result, xr.DataTree):
+        known = list(result.children)
+        if _quoted(name) in known:
+            node = result.children[_quoted(name)]
+            return cast("xr.Dataset", node) if node.children else _unescaped(node)
+    else:
+        known = _prefixed_parts(result)
+        if any(str(variable).startswith(name + _PART) for variable in result.data_vars):
+            return _prefixed_part(result, name)
+    raise ValueError(f"This result has no part {name!r}. {checks.choices(name, known)}")
 
 
 def failed(result: "xr.Dataset") -> "xr.DataArray":
@@ -157,12 +186,16 @@ def _marks(result: "xr.Dataset") -> dict[str, str]:
     return {STOPPED_AT: json.dumps({"failed": ends, "others": others})}
 
 
-def mark_failures(result: "xr.Dataset") -> "xr.Dataset":
+def mark_failures[R: Result](result: R) -> R:
     """Note on `steps` where runs failed, so that a statistic that gets only `steps` can tell.
 
     If any run failed, the attribute `stopped_at` lists, as JSON, the steps at which the `failed`
     runs of each status stopped, and those at which the `others` did.
     """
+    import xarray as xr
+
+    if isinstance(result, xr.DataTree):
+        return cast(R, result.map_over_datasets(mark_failures))
     marked = {}
     for name in map(str, result.data_vars):
         own, separator, last = name.rpartition(_PART)
@@ -170,7 +203,7 @@ def mark_failures(result: "xr.Dataset") -> "xr.Dataset":
             marked[name] = steps = result[name].variable.copy(deep=False)
             steps.attrs.pop(STOPPED_AT, None)
             steps.attrs |= _marks(part(result, own) if own else result)
-    return result.assign(marked)
+    return cast(R, result.assign(marked))
 
 
 def plain_name(name: str) -> str:
@@ -179,19 +212,21 @@ def plain_name(name: str) -> str:
     return name
 
 
-def _escaped(result: "xr.Dataset") -> "xr.Dataset":
-    """NetCDF takes a slash for a folder, and loggers put one in a metric's name."""
-    names = (str(name) for name in {*result.variables, *result.dims})
-    new = {name: urllib.parse.quote(name, safe="") for name in names if "/" in name}
-    return (
-        result.rename(new).assign_attrs(escaped=json.dumps(sorted(new.values()))) if new else result
-    )
+def _write(result: Result, path: Path) -> None:
+    import xarray as xr
+
+    if isinstance(result, xr.Dataset):
+        result = _escaped(result)
+    else:  # a tree of the user's own, too: an earlier release would read it as empty
+        result = result.copy()
+        result.attrs = {"format_version": FORMAT_VERSION} | result.attrs
+    result.to_netcdf(path, engine="h5netcdf")
 
 
 def save(
     folder: str | os.PathLike[str],
     name: str,
-    result: "xr.Dataset",
+    result: Result,
     figure: "Figure | None" = None,
     claims: Sequence[Claim] | None = None,
 ) -> list[Path]:
@@ -200,9 +235,7 @@ def save(
     No earlier file is replaced until all the new ones are complete.
     """
     name = plain_name(name)
-    writers: dict[str, Any] = {
-        "nc": lambda path: _escaped(result).to_netcdf(path, engine="h5netcdf")
-    }
+    writers: dict[str, Callable[[Path], object]] = {"nc": functools.partial(_write, result)}
     if figure is not None:
         writers["png"] = lambda path: figure.savefig(path, format="png", dpi=200)
     if claims is not None:
@@ -215,18 +248,20 @@ def save(
     return paths
 
 
-def load(path: str | os.PathLike[str]) -> "xr.Dataset":
-    """Read a saved result whole. The error for a damaged or newer one names the file."""
+def load(path: str | os.PathLike[str]) -> Result:
+    """Read a saved result whole: a Dataset, or a DataTree if a tree was saved.
+
+    The error for a damaged or newer one names the file.
+    """
     import xarray as xr
 
     try:
-        result = xr.load_dataset(path, engine="h5netcdf")
+        result = xr.load_datatree(path, engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise ValueError(f"{path} is missing or damaged ({error}). Make it again.") from error
     if result.attrs.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} comes from a newer release. Upgrade optlab_jax to open it.")
-    escaped = json.loads(result.attrs.pop("escaped", "[]"))
-    return mark_failures(result.rename({name: urllib.parse.unquote(name) for name in escaped}))
+    return mark_failures(result if result.children else _unescaped(result))
 
 
 def load_claims(path: str | os.PathLike[str]) -> list[Claim]:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,12 +27,33 @@ def test_claims_are_judged_by_their_whole_interval_and_nan_never_holds():
 
 
 def test_parts_come_back_from_a_file(result, tmp_path):
-    both = ol.results.combine(a=result, b=result.isel(kappa=[0]))
+    logged = result.isel(kappa=[0]).rename(final_loss="train/loss")
+    both = ol.results.combine(b=result, a=logged, inner=ol.results.combine(**{"x/y": result}))
     (path,) = ol.results.save(tmp_path, "both", both)
-    xr.testing.assert_equal(ol.results.part(ol.results.load(path), "a"), result)
-    assert ol.results.part(both, "b").attrs["tol"] == 0.1
-    with pytest.raises(ValueError, match="a, b"):
+    for tree in (both, ol.results.load(path)):
+        assert list(tree.children) == ["b", "a", "inner"] and tree.attrs["format_version"] == 2
+        xr.testing.assert_identical(ol.results.part(tree, "b"), result)
+        xr.testing.assert_identical(ol.results.part(tree, "a"), logged)
+        xr.testing.assert_identical(ol.results.part(ol.results.part(tree, "inner"), "x/y"), result)
+    xr.testing.assert_equal(xr.load_datatree(path)["b/steps"], result.steps)
+    with pytest.raises(ValueError, match="b, a"):
         ol.results.part(both, "c")
+
+
+def test_the_parts_of_a_file_of_format_1_load_whole_and_can_be_saved_again(tmp_path):
+    """The file is the first release's `combine` of SGD(0.1) on two quadratics, and a part of it."""
+    fixture = Path(__file__).parent / "fixtures" / "parts-1.nc"
+    old = ol.results.load(fixture)
+    xr.testing.assert_equal(old, xr.load_dataset(fixture))
+    for loaded in (old, ol.results.load(*ol.results.save(tmp_path, "again", old))):
+        wide, narrow = (ol.results.part(loaded, name) for name in ("wide", "narrow"))
+        assert dict(wide.sizes) == {"kappa": 2, "seed": 2, "step": 4} and wide.attrs["tol"] == 0.1
+        assert narrow.kappa.values.tolist() == [2.0]
+        np.testing.assert_array_equal(wide.final_loss, old.wide__final_loss)
+        with pytest.raises(ValueError, match="max_steps"):
+            ol.stats.slope(wide.steps, "kappa")
+        with pytest.raises(ValueError, match="wide, narrow"):
+            ol.results.part(loaded, "other")
 
 
 def test_an_interrupted_write_keeps_the_earlier_results(result, tmp_path):
@@ -55,7 +77,7 @@ def test_an_interrupted_write_keeps_the_earlier_results(result, tmp_path):
 
 
 def test_a_newer_result_and_a_name_with_a_folder_are_refused(result, tmp_path):
-    (path,) = ol.results.save(tmp_path, "r", result.assign_attrs(format_version=2))
+    (path,) = ol.results.save(tmp_path, "r", result.assign_attrs(format_version=3))
     with pytest.raises(ValueError, match="newer release"):
         ol.results.load(path)
     with pytest.raises(ValueError, match="plain file name"):
