@@ -7,6 +7,10 @@ from . import theory as theory
 from .analysis import stats as stats
 from .analysis.comparison import compare as compare
 from .analysis.failures import failure as failure
+from .analysis.spaces import Decay as Decay
+from .analysis.spaces import Linear as Linear
+from .analysis.spaces import Log as Log
+from .analysis.tuning import tune as tune
 from .diagnostics.curvature import sharpness as sharpness
 from .diagnostics.diagnosis import Diagnosis as Diagnosis
 from .diagnostics.diagnosis import diagnose as diagnose

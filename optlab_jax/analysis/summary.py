@@ -1,15 +1,17 @@
-"""Comparisons and sweeps in words and rows, for the terminal and the report."""
+"""Comparisons, searches and sweeps in words and rows, for the terminal and the report."""
 
 import collections
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xarray as xr
 
 from optlab_jax import results
 from optlab_jax.analysis import stats
+
+_MOST_PLACES = 6  # that a sentence names
 
 
 def setting_text(setting: dict[str, object]) -> str:
@@ -18,62 +20,104 @@ def setting_text(setting: dict[str, object]) -> str:
     )
 
 
+def _places(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """Each point of `over` in words, with its part of the result, over `optimizer` in any case."""
+    result = result if "optimizer" in result.dims else result.expand_dims(optimizer=[""])
+    over = [str(dim) for dim in result["failed"].dims if dim not in ("optimizer", "seed")]
+    for labels in itertools.product(*(result[dim].values.tolist() for dim in over)):
+        at = dict(zip(over, labels, strict=True))
+        yield setting_text(at), result.sel(at)
+
+
 def _with_interval(estimate: Iterable[float], sign: str = "") -> str:
-    value, low, high = estimate
-    return f"{value:{sign}.4g} ({low:{sign}.4g} to {high:{sign}.4g})"
+    value, *ends = estimate
+    if not np.isfinite(value):
+        return "too many failed"
+    if not np.isfinite(ends).any():
+        return f"{value:{sign}.4g} (no interval)"
+    low, high = (f"{end:{sign}.4g}" if np.isfinite(end) else "no bound" for end in ends)
+    return f"{value:{sign}.4g} ({low} to {high})"
+
+
+def _failures(runs: xr.Dataset) -> str:
+    ways = collections.Counter(way for way in runs["failure"].values if way)
+    how = ", ".join(f"{count} {way}" for way, count in ways.items())
+    return f"{ways.total()} of {runs.sizes['seed']}" + (f" ({how})" if how else "")
 
 
 def rows(result: xr.Dataset) -> list[list[str]]:
-    """The table of a comparison, headings first."""
-    metric, first = result.attrs["metric"], result["optimizer"].values[0]
-    values = stats.ranked(result, metric, higher_is_better=bool(result.attrs["higher_is_better"]))
-    table = [["optimizer", "best setting", f"{metric} (95%)", f"minus {first}", "failed"]]
-    for name in result["optimizer"].values:
-        own = result.sel(optimizer=name, versus=first)
-        ways = collections.Counter(way for way in own["failure"].values if way)
-        how = ", ".join(f"{count} {way}" for way, count in ways.items())
-        difference = (float(own[f"difference{end}"]) for end in ("", "_low", "_high"))
-        table.append(
-            [
-                str(name),
-                setting_text(json.loads(own["setting"].item())),
-                _with_interval(stats.centre(values.sel(optimizer=name))),
-                "" if name == first else _with_interval(difference, sign="+"),
-                f"{ways.total()} of {result.sizes['seed']}" + (f" ({how})" if how else ""),
-            ]
-        )
-    return table
+    """The table of a comparison or a search, headings first."""
+    metric, higher = result.attrs["metric"], bool(result.attrs["higher_is_better"])
+    table = []
+    for place, here in _places(result):
+        first = here["optimizer"].values[0]
+        for name in here["optimizer"].values:
+            own = here.sel(optimizer=name)
+            setting = own["setting"].item()
+            values = stats.ranked(own, metric, higher_is_better=higher)
+            row = {"at": place} if place else {}
+            row |= {"optimizer": str(name)} if "optimizer" in result.dims else {}
+            row["best setting"] = setting_text(json.loads(setting)) if setting else "none"
+            row[f"{metric} (95%)"] = _with_interval(stats.centre(values))
+            if "difference" in own:
+                ends = (own[f"difference{end}"].sel(versus=first) for end in ("", "_low", "_high"))
+                row[f"minus {first}"] = (
+                    "" if name == first else _with_interval(map(float, ends), "+")
+                )
+            table.append(row | {"failed": _failures(own)})
+    return [list(table[0]), *(list(row.values()) for row in table)]
+
+
+def _about_searches(here: xr.Dataset) -> Iterator[str]:
+    for name in here["optimizer"].values:
+        own, whose = here.sel(optimizer=name), f" of {name}" if name else ""
+        if not own["setting"].item() or set(own["trial_failed"].dropna("trial").values) == {1}:
+            yield f"Every setting{whose} failed in tuning: try other values, or more steps."
+        elif edges := own["at_edge"].item():
+            yield f"The best {edges}{whose} lies at the edge of the values tried: widen them."
+
+
+def _verdicts(here: xr.Dataset) -> Iterator[str]:
+    lost, higher = here["failed"].sum("seed"), bool(here.attrs["higher_is_better"])
+    for a, b in itertools.combinations(here["optimizer"].values, 2):
+        pair = here.sel(optimizer=a, versus=b)
+        if (here["setting"].sel(optimizer=[a, b]) == "").any():
+            continue
+        ahead, behind = (a, b) if bool(pair["difference"] > 0) == higher else (b, a)
+        if pair["told_apart"]:
+            yield f"{ahead} is better than {behind}."
+        elif lost.sel(optimizer=ahead) > lost.sel(optimizer=behind):
+            yield f"There is no winner between {a} and {b}: {ahead} failed more often."
+        else:
+            yield f"These {here.sizes['seed']} seeds cannot tell {a} and {b} apart."
 
 
 def notes(result: xr.Dataset) -> list[str]:
     """What a reader must know to trust the table."""
-    attrs, seeds = result.attrs, result.sizes["seed"]
-    budget = (
-        f"a training loss of {attrs['atol']:g}" if "atol" in attrs else f"{attrs['steps']:,} steps"
-    )
+    attrs, compares = result.attrs, "difference" in result
+    goal = f"at most {attrs['steps']:,} steps" if "tol" in attrs else f"{attrs['steps']:,} steps"
+    goal = f"a training loss of {attrs['atol']:g}" if compares and "atol" in attrs else goal
+    each = " each" * compares
+    budget = f", with a budget of {attrs['budget']:,} runs{each}" if attrs.get("budget") else ""
     said = [
-        f"Compared at {budget} on {seeds} seeds, and tuned for {attrs['tuning_metric']} on"
-        f" {len(json.loads(attrs['tuning_seeds']))} other seeds."
+        f"{'Compared at' if compares else 'Run for'} {goal} on {result.sizes['seed']} seeds, and"
+        f" tuned for {attrs['tuning_metric']} on other seeds{budget}."
     ]
+    if compares and "luck" in result and result.sizes["optimizer"] > 1:
+        said.append(
+            "A difference's interval allows for the luck of tuning and the number of pairs."
+        )
     if result["failed"].any():
         said.append("Where runs failed, they rank last and the figures are medians, not means.")
-    lost = result["optimizer"][result["trial_failed"].min("trial") == 1].values
-    for name, axes in zip(result["optimizer"].values, result["at_edge"].values, strict=True):
-        if name in lost:
-            said.append(
-                f"Every setting of {name} failed in tuning: try other rates, or more steps."
-            )
-        elif axes:
-            said.append(f"The best {axes} of {name} lies at the edge of its grid: widen the grid.")
-    for a, b in itertools.combinations(result["optimizer"].values, 2):
-        pair = result.sel(optimizer=a, versus=b)
-        if a in lost or b in lost:  # that says more about its grid than about the optimizer
-            continue
-        if not pair["told_apart"]:
-            said.append(f"These {seeds} seeds cannot tell {a} and {b} apart.")
-        else:
-            ahead = bool(np.sign(pair["difference"]) > 0) == bool(attrs["higher_is_better"])
-            said.append(f"{a if ahead else b} is better than {b if ahead else a}.")
+    places: dict[str, list[str]] = collections.defaultdict(list)
+    for place, here in _places(result):
+        for sentence in (*_about_searches(here), *(_verdicts(here) if compares else ())):
+            places[sentence].append(place)
+    for sentence, where in places.items():
+        more = f", and {len(where) - _MOST_PLACES} more" * (len(where) > _MOST_PLACES)
+        said.append(
+            f"At {'; '.join(where[:_MOST_PLACES])}{more}: {sentence}" if where[0] else sentence
+        )
     return said
 
 

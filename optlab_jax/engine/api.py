@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optlab_jax import checks
+from optlab_jax import checks, results
 from optlab_jax.engine.axes import label
 from optlab_jax.engine.engine import Engine, Folder
 from optlab_jax.engine.rules import Rules
 from optlab_jax.engine.trials import Steps
+from optlab_jax.progress import progress_bar
 from optlab_jax.trained import Trained
 
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ def sweep(
     rules = Rules(tol, atol, hold, test_every, record_every, curve_rows)
     with Engine(problem, optimizer, rules, client) as engine:
         trials = engine.trials(axes, seeds, steps)
-        outcome = engine.advance(trials, store=store, keep_state=keep_state, progress=progress)
+        with progress_bar(progress, len(trials), "run") as show:
+            outcome = engine.advance(trials, store=store, keep_state=keep_state, progress=show)
     return outcome.dataset()
 
 
@@ -112,16 +114,20 @@ def train(
     rules = Rules(tol, atol, hold, test_every, record_every, curve_rows)
     with Engine(problem, optimizer, rules) as engine:
         trials = engine.trials(None, [seed], steps)
-        return engine.advance(trials, store=store, keep_state=True, progress=progress).trained()
+        with progress_bar(progress, int(trials.steps[0]), "step") as show:
+            return engine.advance(trials, store=store, keep_state=True, progress=show).trained()
 
 
 def open_store(path: Folder) -> "xr.Dataset":
     """Everything in a store as a Dataset, even while its sweep runs.
 
-    A run that has not ended has the status "pending".
+    A run that has not ended has the status "pending". The store of `tune` or `compare` gives the
+    result of its latest call; until that call has ended, only the trials so far.
     """
-    from optlab_jax.engine import store
+    from optlab_jax.engine import manifest, store
 
+    if (result := Path(path).expanduser() / f"{manifest.RESULT}.nc").is_file():
+        return results.load(result)
     return store.read(path)[0].dataset()
 
 

@@ -29,7 +29,7 @@ def label(value: Any) -> str:
     return str(getattr(value, "__name__", value))
 
 
-def _is_single(value: Any) -> bool:
+def is_single(value: Any) -> bool:
     single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
     return single or callable(value) or not isinstance(value, Iterable)
 
@@ -84,7 +84,7 @@ def _refuse_repeats(what: str, labels: np.ndarray) -> None:
 
 def parse_grid(given: Mapping[str, Any]) -> tuple[dict[str, Axis], Setting]:
     """The axes, and the single values among them, which are fixed settings."""
-    fixed = {name: _plain(value) for name, value in given.items() if _is_single(value)}
+    fixed = {name: _plain(value) for name, value in given.items() if is_single(value)}
     for name, value in fixed.items():
         if _is_nan(value):
             raise ValueError(f"The setting `{name}` is NaN. Mend what computed it.")
@@ -101,7 +101,7 @@ def _cells(given: Any) -> dict[str, list[Any]]:
             raise ValueError("The table of points has two columns of one name. Drop one.")
         whole = given.astype(object).mask(given.isna(), math.nan)
         return {name: whole[name].tolist() for name in given.columns}
-    rows = [given] if _is_single(given) else list(given)
+    rows = [given] if is_single(given) else list(given)
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError(
             "`axes` must be a dict such as {'kappa': [10.0, 100.0]}, or a table of points as a"
@@ -140,7 +140,7 @@ def parse_table(given: Any) -> tuple[dict[str, Axis], dict[str, np.ndarray]]:
 
 def parse_seeds(seeds: Any, name: str = "seeds") -> np.ndarray:
     """A count or a list of seeds, as an array."""
-    if _is_single(seeds):
+    if is_single(seeds):
         return np.arange(checks.count(name, seeds, most=10**8))
     known = np.atleast_1d(
         checks.number(name, list(seeds), checks.Range(0, 2**32 - 1, "whole numbers below 2³²"))

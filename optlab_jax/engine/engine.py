@@ -6,8 +6,7 @@ import functools
 import json
 import math
 import os
-import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,7 +17,7 @@ from optlab_jax.engine import accelerator, plan, settings
 from optlab_jax.engine import trials as trial_tables
 from optlab_jax.engine.axes import label
 from optlab_jax.engine.cost import cost_of
-from optlab_jax.engine.execute import Batch, Report
+from optlab_jax.engine.execute import Batch
 from optlab_jax.engine.factories import Factory, match_names, optimizer_factories
 from optlab_jax.engine.groups import Group, Groups, Member
 from optlab_jax.engine.hardware import Hardware
@@ -42,7 +41,7 @@ class Engine:
             Factory("problem", problem),
             optimizer_factories(optimizer),
         )
-        self._rules, self._settings = rules, settings.current()
+        self.rules, self._settings = rules, settings.current()
         self._groups = Groups(self._problem, self._optimizers, rules)
         self._jobs: dict[Group, Job] = {}
         self._machine: Hardware | None = None
@@ -73,15 +72,13 @@ class Engine:
         match_names(factories, given, "the axes", unused=for_steps, supplied=["steps"])
         return trials
 
-    def check(self, *each: Trials) -> None:
-        """Refuse now what could not run in any of these."""
-        self._groups.members(*each)
+    def check(self, *each: Trials) -> list[list[Member]]:
+        """Refuse now what could not run in any of these, and give the groups of each."""
+        return self._groups.members(*each)
 
-    def expect(self, trials: Trials, later: Sequence[plan.Shape]) -> None:
-        """Begin to compile for these trials, so as to serve tables of the `later` shapes too."""
-        (members,) = self._groups.members(trials)
-        for member in members:
-            self._executor.prepare(self._job(member, trials, members, later))
+    def expect(self, member: Member, shapes: Sequence[plan.Shape], steps: int) -> None:
+        """Begin to compile a group in one layout, for tables of all these shapes."""
+        self._executor.prepare(self._job([member], member.group, shapes, steps))
 
     def advance(
         self,
@@ -91,14 +88,15 @@ class Engine:
         keep_state: bool = False,
         recorded: bool = True,
         metrics: Collection[str] | None = None,
-        progress: bool | str = False,
+        progress: Callable[[float], None] = lambda share: None,
     ) -> Outcome:
         """Take every trial to its end, from the furthest state that the store has of it.
 
         Of the metrics, all are kept or those that are named; and their histories if `recorded`.
+        `progress` is told the share of the work that is done, if there is any to do.
         """
         (members,) = self._groups.members(trials)
-        rules = self._rules if recorded else self._rules.unrecorded
+        rules = self.rules if recorded else self.rules.unrecorded
         columns = columns_for((m.group.columns for m in members), bool(rules.record_every), metrics)
         table = Table(trials, rules, columns, self._attrs(trials, rules))
         kept: Keeper = Memory(len(trials))
@@ -109,7 +107,10 @@ class Engine:
         if not todo:
             import_xarray()
             return Outcome(table, members, kept)
-        jobs = [self._job(member, trials, members, [], rows) for member, rows in todo]
+        seeds, steps = len(trials.seeds), int(trials.steps.max())
+        jobs = [
+            self._job(members, m.group, [(len(m.points), seeds)], steps, rows) for m, rows in todo
+        ]
         table.attrs["backend"] = jobs[0].machine.platform
         self._executor.prepare(jobs[0])
         tasks = (
@@ -123,10 +124,12 @@ class Engine:
             reports = stack.enter_context(contextlib.closing(self._executor.run(jobs, tasks)))
             next(reports)
             import_xarray()  # while the workers compile
-            for report in _shown(reports, progress, table):
+            progress(done := 1 - pending.mean())
+            for report in reports:
                 if (piece := report.piece) and piece.ended:
                     table.add(piece.rows, piece.columns)
                 kept.note(piece)
+                progress(min(1, done := done + report.progress / len(trials)))
         return Outcome(table, members, kept)
 
     def _attrs(self, trials: Trials, rules: Rules) -> dict[str, Any]:
@@ -149,26 +152,25 @@ class Engine:
 
     def _job(
         self,
-        member: Member,
-        trials: Trials,
         members: list[Member],
-        later: Sequence[plan.Shape],
+        group: Group,
+        shapes: Sequence[plan.Shape],
+        steps: int,
         rows: np.ndarray | None = None,
     ) -> Job:
-        """A group's job. Its layout is that of its first trials, of which only `rows` are left."""
+        """A group's job. Its layout is for the first `shapes`, of which only `rows` are left."""
         if self._machine is None:
             constants = (x for m in members for f in m.group.functions for x in f.constants)
             self._machine = self._executor.hardware(constants)
             accelerator.refuse_float64(self._machine.platform, self._settings)
-        if (group := member.group) not in self._jobs:
-            shapes, seeds = [(len(member.points), len(trials.seeds)), *later], len(trials.seeds)
-            left = None if rows is None else plan.extent(rows, seeds)
-            records = self._rules.records(int(trials.steps.max()))
-            cost, uneven = cost_of(group.functions), self._rules.can_converge
+        if group not in self._jobs:
+            left = None if rows is None else plan.extent(rows, shapes[0][1])
+            records = self.rules.records(steps)
+            cost, uneven = cost_of(group.functions), self.rules.can_converge
             layout = plan.choose(shapes, cost, self._machine, uneven, records, left)
             runs = sum(map(math.prod, shapes))
             self._jobs[group] = Job(
-                group.functions, self._rules, layout, self._machine, self._settings, runs, records
+                group.functions, self.rules, layout, self._machine, self._settings, runs, records
             )
         return self._jobs[group]
 
@@ -200,24 +202,3 @@ def _batches(
                 keep_state,
                 kept.checkpoint_seconds,
             )
-
-
-def _shown(reports: Iterator[Report], progress: bool | str, table: Table) -> Iterator[Report]:
-    """The reports, under a progress bar if one is wanted."""
-    if not progress:
-        yield from reports
-        return
-    from tqdm.auto import tqdm
-
-    runs = len(table.trials)
-    done = runs - float(table.pending_at(slice(None)).sum())
-    unit, scale = ("run", 1) if runs > 1 else ("step", int(table.trials.steps[0]))
-    lively = sys.stderr.isatty() or "ipykernel" in sys.modules
-    options = {"unit": unit, "mininterval": 0.1 if lively else 10, "initial": round(done * scale)}
-    title = progress if isinstance(progress, str) else None
-    with tqdm(desc=title, total=runs * scale, **options) as bar:
-        for report in reports:
-            yield report
-            done = min(runs, done + report.progress)
-            bar.update(round(done * scale) - bar.n)
-        bar.update(bar.total - bar.n)

@@ -37,6 +37,7 @@ class Group:
     rest: Tree
     checks: list[Check]  # on traced values
     derived: Traced  # those of them that are no axis
+    chance: Mapping[str, float]  # the problem's
 
     @property
     def columns(self) -> dict[str, Column]:
@@ -108,6 +109,7 @@ class Groups:
 
     def _recipes(self, trials: Trials) -> list[tuple[dict[str, Label], np.ndarray, _Recipe]]:
         everyone, found = np.arange(len(trials.steps)), []
+        planned = trials.steps if trials.planned is None else trials.planned
         for own in trials.partition(trials.axes.keys() & {"optimizer"}, everyone):
             name = trials.setting(own[0]).get("optimizer")
             factories = self._problem, self._optimizers[name]
@@ -117,9 +119,9 @@ class Groups:
             gets_steps = "steps" not in {*trials.axes, *trials.fixed} and any(
                 factory.names_steps for factory in factories
             )
-            keys = [trials.positions[k][own] for k in plain] + [trials.steps[own]] * gets_steps
+            keys = [trials.positions[k][own] for k in plain] + [planned[own]] * gets_steps
             for points in partition(own, keys):
-                steps = {"steps": int(trials.steps[points[0]])} if gets_steps else {}
+                steps = {"steps": int(planned[points[0]])} if gets_steps else {}
                 setting = trials.setting(points[0])
                 values = {k: v for k, v in setting.items() if k != "optimizer"}
                 recipe = _Recipe(name, values, traced, steps)
@@ -209,6 +211,7 @@ class Groups:
                 drafts.rest,
                 own,
                 traced[id(derived)],
+                drafts.chance,
             )
             for drafts, own, derived in drafted
         ]

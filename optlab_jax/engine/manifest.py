@@ -15,6 +15,7 @@ from optlab_jax.engine.table import Column, Table, joined
 
 FORMAT_VERSION = 2
 NAME, LOCK = "optlab-store.json", "optlab-store.lock"
+RESULT = "optlab-result"  # in a search's folder, beside the store of each round
 _FIELDS = {"format_version", "attrs", "sweep", "columns", "coords", "groups"}
 
 type Manifest = dict[str, Any]
@@ -32,7 +33,9 @@ def prefix(name: str) -> str:
 def read(folder: Path) -> Manifest:
     path = folder / NAME
     if not path.is_file():
-        raise FileNotFoundError(f"{folder} is not a store: it has no {NAME}.")
+        inner = sorted(found.parent.name for found in folder.glob(f"*/{NAME}"))
+        hint = f" Its folders are stores, such as {inner[0]}." if inner else ""
+        raise FileNotFoundError(f"{folder} is not a store: it has no {NAME}.{hint}")
     try:
         manifest = json.loads(path.read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION

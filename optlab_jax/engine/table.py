@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 STATUSES = np.array(["converged", "diverged", "max_steps", "pending"])
 CONVERGED, DIVERGED, MAX_STEPS, PENDING = range(4)
+WAY = "way_to_goal"  # a column on request: the share of the way to the tolerance, on a log scale
 
 
 class Column(NamedTuple):
@@ -88,6 +89,7 @@ def columns_for(
     }
     histories = {history_name(name): c._replace(history_of=name) for name, c in kept.items()}
     always = {"status": Column("int8"), "steps": Column("int32")}
+    always |= {WAY: Column("float32")} if WAY in (metrics or ()) else {}
     return joined([always, kept, histories if recorded else {}])
 
 

@@ -26,6 +26,7 @@ class Drafts(NamedTuple):
     metrics: Draft  # the user's alone, by which a store knows them
     weights: Tree  # the shapes of a run's `weights`
     rest: Tree  # and of its `rest`: the untrained state and the optimizer's
+    chance: dict[str, float]
 
 
 def _real(x: Any) -> jax.Array:
@@ -237,7 +238,9 @@ class TracedProblem:
             _flat(self._draft(step_in_place, weights, rest, *self._draw)),
             _flat(self._draft(deploy, weights, rest)),
         )
-        return Drafts(functions, metrics, weights, rest)
+        chance = self._problem.chance.items()
+        known = {name: float(x) for name, x in chance if not isinstance(x, jax.core.Tracer)}
+        return Drafts(functions, metrics, weights, rest, known)
 
 
 def _require_repeatable(what: str, first: Draft, again: Callable[[], Draft]) -> None:

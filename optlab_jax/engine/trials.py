@@ -30,6 +30,7 @@ class Trials:
     steps: np.ndarray  # the most that a run takes, at each point
     is_grid: bool
     steps_vary: bool = False  # whether `steps` was a function
+    planned: np.ndarray | None = None  # the `steps` that factories get, if runs are cut short
 
     def __len__(self) -> int:
         return len(self.steps) * len(self.seeds)
@@ -52,12 +53,10 @@ class Trials:
         """These points, in sets that agree on those axes."""
         return partition(points, [self.positions[name][points] for name in names])
 
-    def at(self, points: Sequence[int] | np.ndarray) -> Trials:
-        """Only these points, as a table."""
-        positions = {name: position[points] for name, position in self.positions.items()}
-        return dataclasses.replace(
-            self, positions=positions, steps=self.steps[points], is_grid=False
-        )
+    def cut(self, shares: np.ndarray) -> Trials:
+        """The same runs, stopped after a share of their steps at each point."""
+        steps = np.ceil(shares * self.steps - 1e-6).astype(np.int32)
+        return dataclasses.replace(self, steps=steps, steps_vary=True, planned=self.steps)
 
     @property
     def dims(self) -> dict[str, np.ndarray]:

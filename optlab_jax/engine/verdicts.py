@@ -40,7 +40,7 @@ def verdicts(
     rules: Rules,
     near_start: Callable[[], Mapping[str, np.ndarray]],
 ) -> dict[str, np.ndarray]:
-    """`status` and `steps`. `near_start` measures the runs at their first weights, `nudged`."""
+    """`status`, `steps` and `way`. `near_start` measures the runs at their start, `nudged`."""
     if rules.tol is not None:
         _refuse_negative(state, measured, rules)
     first, status = np.asarray(state.first_error, float), np.asarray(state.status)
@@ -60,4 +60,7 @@ def verdicts(
         [converged, sound & ~blown], [table.CONVERGED, table.MAX_STEPS], table.DIVERGED
     )
     steps = np.where(converged, state.passing_since, state.step)
-    return {"status": codes.astype(np.int8), "steps": steps}
+    goal = np.maximum((rules.tol or 0) * first, rules.atol or 0)
+    with np.errstate(all="ignore"):
+        way = np.log(first / measured["error"]) / np.log(first / goal)
+    return {"status": codes.astype(np.int8), "steps": steps, table.WAY: way}
