@@ -1,4 +1,5 @@
 from . import networks as networks
+from . import noisy_quadratic as noisy_quadratic
 from . import plots as plots
 from . import problems as problems
 from . import report as report
@@ -11,6 +12,7 @@ from .analysis.spaces import Decay as Decay
 from .analysis.spaces import Linear as Linear
 from .analysis.spaces import Log as Log
 from .analysis.tuning import tune as tune
+from .checking.api import check as check
 from .diagnostics.curvature import sharpness as sharpness
 from .diagnostics.diagnosis import Diagnosis as Diagnosis
 from .diagnostics.diagnosis import diagnose as diagnose
