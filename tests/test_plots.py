@@ -101,7 +101,7 @@ def test_a_heat_map_takes_the_best_of_further_axes_and_has_one_scale():
     loss = np.arange(1.0, 37).reshape(2, 3, 2, 3, 1)
     result = made(loss, optimizer=["gd", HOSTILE], a=[1, 2, 3], b=[0, 1], c=["x", "y", HOSTILE])
     first, _, bar = render(ol.plots.heatmap(result)).axes
-    assert first.get_title("left") == "gradient descent, at the best b"
+    assert first.get_title("left") == "gradient descent, lowest over b"
     assert bar.get_ylim() == pytest.approx((loss[:, :, 0].min(), loss[:, :, 0].max()))
 
 

@@ -30,7 +30,9 @@ def main(args: Sequence[str] | None = None) -> int:
         "list": experiments.list_all,
         "run": experiments.runner(sizes),
         "sweep": own.sweep,
+        "tune": own.tune,
         "compare": own.compare,
+        "check": own.check,
         "diagnose": own.diagnose,
         "report": _report,
     }

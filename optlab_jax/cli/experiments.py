@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import tyro
@@ -50,19 +51,20 @@ def split_sizes(args: list[str]) -> tuple[list[str], list[str]]:
     return ours, sizes
 
 
-def _run(name: str, module: Any, sizes: Any, folder: Path) -> bool:
+def _run(name: str, module: ModuleType, sizes: Any, folder: Path) -> bool:
     from optlab_jax import results
 
     began = time.monotonic()
     print(f"\n{name}: {_question(name)}", flush=True)
-    result = module.run(sizes).assign_attrs(
-        kind="experiment",
-        position=_names().index(name),
-        question=_question(name),
-        answer=module.ANSWER,
-        rules=module.RULES,
-        sizes=json.dumps(dataclasses.asdict(sizes)),
-    )
+    result = module.run(sizes)
+    result.attrs |= {
+        "kind": "experiment",
+        "position": _names().index(name),
+        "question": _question(name),
+        "answer": module.ANSWER,
+        "rules": module.RULES,
+        "sizes": json.dumps(dataclasses.asdict(sizes)),
+    }
     saved = saving.save(folder, name, result, module.figure, module.claims)
     print(results.table([results.CLAIM_HEADINGS, *(claim.cells() for claim in saved.claims)]))
     print(f"{saved} in {time.monotonic() - began:.0f} s", flush=True)
@@ -84,6 +86,7 @@ def runner(size_args: list[str]) -> Callable[..., int]:
             out: the folder for the results. One that had the same name moves to OUT/earlier.
         """
         from optlab_jax import checks
+        from optlab_jax.cli import caching
 
         if name not in (*_names(), "all"):
             known = checks.choices(name, [*_names(), "all"])
@@ -95,6 +98,7 @@ def runner(size_args: list[str]) -> Callable[..., int]:
             args = flags.gathered(size_args, module.Sizes)
             sizes = tyro.cli(module.Sizes, default=default, args=args, prog=f"optlab run {each}")
             folder = files.writable_folder(out)
+            caching.turn_on()
             try:
                 if not _run(each, module, sizes, folder):
                     failed.append(f"{each} (a claim fails)")

@@ -1,11 +1,11 @@
-"""From the words of a command line to problems, optimizers and axes."""
+"""From the words of a command line to problems, optimizers, axes and ranges."""
 
 import difflib
 import functools
 import runpy
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,21 @@ import numpy as np
 import optax
 
 from optlab_jax import checks, optimizers
+from optlab_jax.analysis import spaces
 from optlab_jax.problems.base import Problem
+
+type Value = int | float | bool | str | None
+type Values = dict[str, Value | list[Value] | np.ndarray | spaces.Range]
 
 _OPTIMIZERS = ("sgd", "rmsprop", "adam", "adamw")
 _MODULES = {"optax": optax, "optax.contrib": optax.contrib}
 _WORDS = {"true": True, "false": False, "none": None}
-_RANGES: dict[str, Any] = {"log": np.geomspace, "lin": np.linspace}
+_RANGES = {"log": spaces.Log, "lin": spaces.Linear, "decay": spaces.Decay}
+_GRIDS: dict[str, tuple[checks.Range, Callable[[float, float, int], np.ndarray]]] = {
+    "log": (checks.POSITIVE, np.geomspace),
+    "lin": (checks.FINITE, np.linspace),
+    "decay": (checks.DECAY, lambda a, b, count: (1 - np.geomspace(1 - a, 1 - b, count)).round(15)),
+}
 
 
 @functools.cache
@@ -76,37 +85,57 @@ def optimizer(name: str) -> Any:
     raise ValueError(f"There is no optimizer {name!r}. {known}")
 
 
-def _value(word: str) -> Any:
+def _value(word: str) -> Value:
     for number in (int, float):
         try:
-            return number(word)
+            return number(word.replace("−", "-"))  # as copied from a paper
         except ValueError:
             pass
     return _WORDS.get(word.lower(), word)
 
 
-def _values(text: str) -> Any:
-    kind, *ends = text.split(":")
-    if not ends:
+def _values(text: str) -> Value | list[Value] | np.ndarray | spaces.Range:
+    kind, *parts = text.split(":")
+    if not parts:
         words = [word.strip() for word in text.strip("[]").split(",")]
         values = [_value(word) for word in words if word]
         return values[0] if len(words) == len(values) == 1 else values
-    if kind not in _RANGES or len(ends) != 3:
-        raise ValueError(f"A range is log:FIRST:LAST:COUNT or lin:FIRST:LAST:COUNT, not {text!r}.")
-    allowed = checks.POSITIVE if kind == "log" else checks.FINITE
-    first, last = (checks.number(f"each end of {text}", end, allowed) for end in ends[:2])
-    return _RANGES[kind](first, last, checks.count(f"the count of {text}", ends[2], most=10**7))
+    kind = kind.strip().lower().replace("linear", "lin")
+    if kind not in _RANGES or len(parts) not in (2, 3):
+        raise ValueError(
+            f"{text!r} is neither a grid, KIND:FIRST:LAST:COUNT, nor a range to search,"
+            f" KIND:LOW:HIGH, where KIND is one of {', '.join(_RANGES)}."
+        )
+    allowed, spaced = _GRIDS[kind]
+    first, last = (checks.number(f"each end of {text}", _value(end), allowed) for end in parts[:2])
+    if len(parts) == 3:
+        return spaced(first, last, checks.count(f"the count of {text}", parts[2], most=10**7))
+    if first >= last:
+        raise ValueError(f"The range {text} is empty or reversed. Write {kind}:LOW:HIGH.")
+    return _RANGES[kind](first, last)
 
 
-def axes(words: Iterable[str]) -> dict[str, Any]:
-    """NAME=VALUE, NAME=A,B,C or NAME=log:FIRST:LAST:COUNT, for each word."""
-    found = {}
+def space(words: Iterable[str]) -> Values:
+    """NAME=VALUE, NAME=A,B,C, a grid NAME=log:FIRST:LAST:COUNT or a range NAME=log:LOW:HIGH."""
+    found: Values = {}
     for word in words:
         name, equals, text = word.partition("=")
-        if not equals or name in found:
+        if not equals or (name := name.strip()) in found:
             raise ValueError(
-                "Give each axis once, as NAME=VALUE, NAME=A,B,C or NAME=log:FIRST:LAST:COUNT,"
-                f" not as {word!r}."
+                "Give each axis once, with no blank in it, as NAME=VALUE, NAME=A,B,C or"
+                f" NAME=log:FIRST:LAST:COUNT, or a range as NAME=log:LOW:HIGH; not as {word!r}."
             )
         found[name] = _values(text)
+    return found
+
+
+def axes(words: Iterable[str]) -> Values:
+    """`space`, where nothing is searched."""
+    found = space(words := list(words))
+    for word, values in zip(words, found.values(), strict=True):
+        if isinstance(values, spaces.Range):
+            raise ValueError(
+                f"{word} is a range to search, and this needs its values. Add their count, as in"
+                f" {word}:5."
+            )
     return found

@@ -11,10 +11,9 @@ import filelock
 from optlab_jax import files
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.figure import Figure
 
-    from optlab_jax.results import Claim
+    from optlab_jax.results import Claim, Result
 
 EARLIER = "earlier"  # the folder, beside a result, for those that had its name before
 _SUFFIXES = (".nc", ".png", ".json")
@@ -41,12 +40,12 @@ def _set_aside(folder: Path, name: str) -> list[Path]:
     return [path.rename(kept / f"{stem}{path.suffix}") for path in old]
 
 
-def save(
+def save[R: "Result"](
     folder: Path,
     name: str,
-    result: "xr.Dataset",
-    draw: Callable[["xr.Dataset"], "Figure"] | None = None,
-    judge: Callable[["xr.Dataset"], Sequence["Claim"]] | None = None,
+    result: R,
+    draw: Callable[[R], "Figure"] | None = None,
+    judge: Callable[[R], Sequence["Claim"]] | None = None,
 ) -> Saved:
     """`results.save`, keeping what had that name. The runs are saved even if the figure fails."""
     from optlab_jax import results

@@ -106,9 +106,10 @@ def draw_maps(
         seeds = flat.sizes["seed"]
         title = looks.words(name) + (f", median of {seeds:,} seeds" if seeds > 1 else "")
         looks.figure_of(panels[-1]).colorbar(shades, ax=panels[-1], label=title)
+    best = "highest" if higher else "lowest"
     for ax, (setting, own) in zip(panels, parts, strict=True):
         legend = _cells(ax, own, plane, runs.medians(own, name, higher), shades)
-        said = [looks.setting_words(setting), others and f"at the best {', '.join(others)}"]
+        said = [looks.setting_words(setting), others and f"{best} over {', '.join(others)}"]
         looks.label(ax, ", ".join(map(str, filter(None, said))), *map(looks.words, plane))
         if legend:
             below: looks.Look = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}

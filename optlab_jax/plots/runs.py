@@ -73,7 +73,7 @@ def is_higher_better(runs: xr.Dataset, name: str, given: bool | None) -> bool:
         return given
     if name in (runs.attrs.get("metric"), runs.attrs.get("tuning_metric")):
         return bool(runs.attrs["higher_is_better"])
-    return re.search(r"(^|[^a-z])acc(uracy)?($|[^a-z])", name.lower()) is not None
+    return re.search(r"(^|[^a-z])(acc|accuracy|auc|f1)($|[^a-z])", name.lower()) is not None
 
 
 def medians(runs: xr.Dataset, name: str, higher: bool) -> np.ndarray:

@@ -3,15 +3,19 @@
 import base64
 import io
 import os
+import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import matplotlib.image
 import xarray as xr
+from matplotlib.figure import Figure
 
-from optlab_jax import files, plots, results
+from optlab_jax import checking, files, plots, results
 from optlab_jax.analysis import summary
+
+type Section = dict[str, object]  # what page.html shows of one result
 
 _PROSE = ("kind", "question", "answer", "rules", "position")
 
@@ -20,7 +24,7 @@ def _embedded(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def _experiment(path: Path, result: xr.Dataset) -> dict[str, Any]:
+def _experiment(path: Path, result: xr.Dataset) -> Section:
     picture = path.with_suffix(".png")
     try:
         matplotlib.image.imread(picture)
@@ -38,20 +42,61 @@ def _experiment(path: Path, result: xr.Dataset) -> dict[str, Any]:
     }
 
 
-def _comparison(path: Path, result: xr.Dataset) -> dict[str, Any]:
-    png = io.BytesIO()
-    plots.comparison(result).savefig(png, format="png", dpi=150)
+def _drawn(figure: Figure) -> str:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=150)
+    return _embedded(png.getvalue())
+
+
+def _tuned(title: str, result: xr.Dataset, figure: Figure) -> Section:
     return {
-        "title": f"Comparison: {path.stem}",
+        "title": title,
         "paragraphs": [" ".join(summary.notes(result))],
-        "figure": _embedded(png.getvalue()),
+        "figure": _drawn(figure),
         "rows": summary.rows(result),
     }
 
 
-def _sweep(path: Path, result: xr.Dataset) -> dict[str, Any]:
-    rows = summary.sweep_rows(result) if "status" in result else []
-    return {"title": f"Sweep: {path.stem}", "rows": rows}
+def _check(result: xr.Dataset) -> Section:
+    return {
+        "title": f"Check: {result.attrs['optimizer']}",
+        "paragraphs": [" ".join(checking.notes(result))],
+        "figure": _drawn(checking.figure(result)),
+        "rows": checking.rows(result),
+        "sentences": True,
+    }
+
+
+def _sweep(name: str, result: xr.Dataset) -> Section:
+    """Its user may have dropped what a figure or the table needs, or have kept only statistics."""
+    section: Section = {"title": f"Sweep: {name}"}
+    if "status" in result and {"steps", "final_loss"} <= set(result):
+        runs = result if "seed" in result.dims else result.expand_dims("seed")
+        section |= {"rows": summary.sweep_rows(runs), "figure": _drawn(plots.sweep(runs))}
+    return section
+
+
+def _section(path: Path, name: str, result: xr.Dataset) -> Section:
+    match result.attrs.get("kind"):
+        case "experiment":
+            return _experiment(path, result)
+        case "comparison":
+            return _tuned(f"Comparison: {name}", result, plots.comparison(result))
+        case "search":
+            return _tuned(f"Search: {name}", result, plots.search(result))
+        case "check":
+            return _check(result)
+    return _sweep(name, result)
+
+
+def _sections(path: Path, name: str, result: results.Result) -> Iterator[Section]:
+    """One for an experiment or a Dataset, and one for each part of any other tree."""
+    if isinstance(result, xr.DataTree) and result.attrs.get("kind") != "experiment":
+        for child in map(urllib.parse.unquote, result.children):
+            yield from _sections(path, f"{name}, {child}", results.part(result, child))
+        return
+    data = result.to_dataset() if isinstance(result, xr.DataTree) else result
+    settings = {key: value for key, value in data.attrs.items() if key not in _PROSE}
+    yield {"file": path.name, "settings": settings, **_section(path, name, data)}
 
 
 def write(folder: str | os.PathLike[str]) -> Path:
@@ -66,17 +111,12 @@ def write(folder: str | os.PathLike[str]) -> Path:
         raise ValueError(
             f"{folder} holds no results. Make some with: optlab run all --out {folder}"
         )
-    sections = []
+    sections: list[Section] = []
     for path, result in sorted(ours, key=lambda pair: pair[1].attrs.get("position", 1000)):
-        build = {"experiment": _experiment, "comparison": _comparison}.get(
-            result.attrs.get("kind", ""), _sweep
-        )
         try:
-            section = build(path, result)
+            sections += _sections(path, path.stem, result)
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks {error}. Make it again.") from error
-        settings = {name: value for name, value in result.attrs.items() if name not in _PROSE}
-        sections.append({"file": path.name, "settings": settings, **section})
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     target = files.writable_folder(folder) / "report.html"
     with files.replacing(target) as partial:
