@@ -53,7 +53,7 @@ def _differences(result: xr.Dataset) -> dict[str, xr.DataArray]:
 
 
 def _entry(name: object, given: Any) -> tuple[Any, Any]:
-    if hasattr(given, "update") and hasattr(given, "init") or callable(given):
+    if (hasattr(given, "update") and hasattr(given, "init")) or callable(given):
         return given, None
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError(

@@ -7,10 +7,9 @@ from optlab_jax.analysis.search import Search
 
 def of(search: Search) -> float:
     """In the metric's own units, from the whole trials around the best one."""
-    if search.told is None or not search.succeeded:
+    if search.best is None or not search.succeeded:
         return 0.0
-    assert search.best is not None
-    scores = np.where(search.told.failed, np.inf, search.told.scores)
+    scores = np.where(search.whole.told.failed, np.inf, search.whole.told.scores)
     best = float(scores[search.best].mean())
     if not np.isfinite(best):
         return 0.0
@@ -36,7 +35,7 @@ def _of_grid(search: Search, scores: np.ndarray) -> float:
     with np.errstate(invalid="ignore"):
         behind = scores - scores[best]
     gaps, between = behind.mean(axis=1), 0.0
-    moves = np.rint((search.points - search.points[best]) * space.counts)
+    moves = np.rint((search.whole.points - search.point) * space.counts)
     for side in np.flatnonzero(space.ordered):
         beside = (abs(moves).sum(axis=1) == 1) & (moves[:, side] != 0) & np.isfinite(gaps)
         # Between two worse neighbours, the bottom of a V; beside an end or a cliff, a step more.

@@ -19,6 +19,11 @@ class Objective(NamedTuple):
     reported: str  # its counterpart on the test data, if there is one
     higher_is_better: bool
 
+    @property
+    def timed(self) -> bool:
+        """Whether a run's score is its length."""
+        return self.metric == "steps"
+
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", name.lower()) or [""]
@@ -55,7 +60,7 @@ def objective(
         raise ValueError(f"The metric {metric!r} is an array. Give `metric` one that is a number.")
     split, _, what = metric.partition("_")
     has_test = split in ("validation", "train") and f"test_{what}" in known
-    higher = _direction(metric) if higher is None else checks.flag("higher_is_better", higher)
+    higher = _direction(metric) if higher is None else bool(checks.flag("higher_is_better", higher))
     if metric == "steps" and higher:
         raise ValueError("Fewer `steps` are better. Leave out `higher_is_better`.")
     return Objective(metric, f"test_{what}" if has_test else metric, bool(higher))

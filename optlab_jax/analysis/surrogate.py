@@ -40,27 +40,22 @@ class Surrogate:
         near = np.argsort(distances, kind="stable")[: _NEAREST + 4 * size]
         features, scores = features[near], scores[near]
         # A logarithm of the excess keeps the best trials apart, however bad the worst are.
-        self._least, excess = scores.min(), scores - scores.min()
-        self._unit = float(np.median(excess) or excess.max() or 1)
-        values = np.minimum(np.log1p(excess / self._unit), 3)
-        self._worst, self._spread = np.quantile(values, 0.75), values.std() or 1.0
-        reach = max(1.5 * float(np.sqrt(np.mean(distances[near] ** 2))), 1e-6)
+        excess = scores - scores.min()
+        values = np.minimum(np.log1p(excess / (np.quantile(excess, 0.25) or excess.max() or 1)), 3)
+        values = (values - np.quantile(values, 0.75)) / (values.std() or 1)  # the untried is poor
+        reach = max(float(np.sqrt(np.mean(distances[near] ** 2))), 1e-6)
         kernel = kernels.ConstantKernel(2.0) * kernels.Matern(
             np.full(size, reach), (reach / 100, reach * 100), nu=2.5
         ) + kernels.WhiteKernel(0.01, (1e-5, 2))
         fit = functools.partial(_most_probable, widths=np.array([1.0, *[0.8] * size, 2.0]))
         with warnings.catch_warnings(action="ignore"):  # about a value at its bound
-            self._process = GaussianProcessRegressor(kernel, optimizer=fit).fit(
-                features, (values - self._worst) / self._spread
-            )
+            self._process = GaussianProcessRegressor(kernel, optimizer=fit).fit(features, values)
 
     def mean(self, features: np.ndarray) -> np.ndarray:
         return self._process.predict(features)
 
-    def promising(
-        self, features: np.ndarray, safe: np.ndarray, best: float, count: int
-    ) -> list[int]:
-        """Those with the most expected gain on `best`, each given that the others are tried.
+    def promising(self, features: np.ndarray, safe: np.ndarray, count: int) -> list[int]:
+        """Those with the most expected gain, each given that the others are tried.
 
         `safe` is the chance that each does not fail.
         """
@@ -68,6 +63,7 @@ class Surrogate:
 
         mean, covariance = self._process.predict(features, return_cov=True)
         noise, safe, chosen = self._process.kernel_.k2.noise_level, safe.copy(), []
+        best = self.mean(self._process.X_train_).min()
         for _ in range(min(count, len(mean))):
             deviation = np.sqrt(np.maximum(covariance.diagonal() - noise, 1e-12))
             z = (best - mean) / deviation

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from optlab_jax import checks, files, results
-from optlab_jax.analysis import search
+from optlab_jax.analysis import findings, search
 from optlab_jax.analysis.objectives import objective
 from optlab_jax.analysis.tuner import TUNED, TUNING, Terms, Tuner
 from optlab_jax.engine import manifest
@@ -58,19 +58,6 @@ def keep(result: xr.Dataset, store: Folder | None) -> None:
         results.save(store, manifest.RESULT, result)
 
 
-def _together(parts: Mapping[str | None, xr.Dataset]) -> xr.Dataset:
-    """Each optimizer's, over `optimizer`. What one of them lacks is NaN or ""."""
-    if None in parts:
-        return parts[None]
-    texts = {k for part in parts.values() for k, x in part.items() if x.dtype.kind == "U"}
-    alike = [
-        part.assign({k: part[k].astype(str) for k in texts & set(part)}) for part in parts.values()
-    ]
-    names = xr.DataArray(list(parts), dims="optimizer")
-    options: dict[str, Any] = {"join": "outer", "fill_value": dict.fromkeys(texts, "")}
-    return xr.concat(alike, names, data_vars="all", combine_attrs="override", **options)
-
-
 def tune_each(
     engine: Engine,
     spaces: Mapping[str | None, Any],
@@ -86,7 +73,7 @@ def tune_each(
     store: Folder | None,
     progress: bool,
 ) -> xr.Dataset:
-    """A search for each of the engine's optimizers, at one budget. All is checked before any run."""
+    """A search for each of the engine's optimizers, at one budget. Checks come before any run."""
     reported = parse_seeds(seeds)
     tuning = _tuning_seeds(tuning_seeds, reported)
     search_seed = checks.count("search_seed", search_seed, least=0, most=2**32 - 1)
@@ -96,8 +83,12 @@ def tune_each(
     groups = engine.check(*(tuner.corners() for tuner in tuners.values()))
     measured = joined(member.group.columns for members in groups for member in members)
     goal = objective(measured, engine.rules.can_converge, metric, higher_is_better)
-    most, timed = len(tuning) - search.SAFETY_SEEDS, goal.metric == "steps"
-    budget = budget or max(search.default_budget(t.space, most, timed) for t in tuners.values())
+    for tuner in tuners.values():
+        findings.refuse_clashes([*tuner.space.sides, *tuner.over], measured)
+    most = len(tuning) - search.SAFETY_SEEDS
+    budget = budget or max(
+        search.default_budget(t.space, most, goal.timed) for t in tuners.values()
+    )
     terms = Terms(goal, budget, search_seed, tuning, reported, _folder(store))
     described = {name: tuner.space.described() for name, tuner in tuners.items()}
     attrs = results.stamp() | {
@@ -110,22 +101,24 @@ def tune_each(
         "space": json.dumps(described.get(None, described)),
     }
     for tuner, members in zip(tuners.values(), groups, strict=True):
-        tuner.expect(members, terms)
+        tuner.begin(members, terms)
     parts: dict[str | None, xr.Dataset] = {}
     saved, work = -np.inf, budget + len(reported)
     for name, tuner in tuners.items():
-        with progress_bar(progress and (name or True), work * len(tuner), "run") as show:
-            for _ in tuner.search(terms, lambda share: show(share * budget / work)):
+        with progress_bar(progress and (name or True), work * tuner.places, "run") as show:
+            for _ in tuner.search(lambda share: show(share * budget / work)):
                 if store is not None and time.monotonic() > saved + _SAVING_SECONDS:
-                    keep(_together(parts | {name: tuner.tried()}).assign_attrs(attrs), store)
+                    keep(
+                        findings.together(parts | {name: tuner.tried()}).assign_attrs(attrs), store
+                    )
                     saved = time.monotonic()
             if name is None and not tuner.succeeded:
                 raise ValueError(
                     f"Every trial failed ({tuner.ways_of_failing()}), so there is no best setting."
                     " Move or widen the ranges, or raise `steps`."
                 )
-            parts[name] = tuner.report(terms, lambda x: show(1 - (1 - x) * len(reported) / work))
-    return results.mark_failures(_together(parts).assign_attrs(attrs))
+            parts[name] = tuner.report(lambda x: show(1 - (1 - x) * len(reported) / work))
+    return results.mark_failures(findings.together(parts).assign_attrs(attrs))
 
 
 def tune(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -127,7 +127,7 @@ def open_store(path: Folder) -> "xr.Dataset":
     from optlab_jax.engine import manifest, store
 
     if (result := Path(path).expanduser() / f"{manifest.RESULT}.nc").is_file():
-        return results.load(result)
+        return cast("xr.Dataset", results.load(result))
     return store.read(path)[0].dataset()
 
 
