@@ -36,9 +36,9 @@ def flatten(loss: Callable[[Params], jax.Array], params: Params) -> Flat:
     return Flat(at, unravel)
 
 
-def _can_run(product: Product, like: jax.Array) -> bool:
+def _can_run(way: Callable[[], Product], like: jax.Array) -> bool:
     try:
-        jaxpr = jax.make_jaxpr(product)(like).jaxpr
+        jaxpr = jax.make_jaxpr(lambda vector: way()(vector))(like).jaxpr
     except TypeError, ValueError, NotImplementedError:
         return False
     # Forward mode through a `custom_vjp` can be traced, and fails only when it is compiled.
@@ -49,11 +49,13 @@ def hessian_product(loss: Loss, at: jax.Array) -> Product:
     """By the first way that the loss allows. The last needs no more than its gradient."""
     gradient = jax.grad(loss)
 
-    def forward(vector: jax.Array) -> jax.Array:
-        return jax.jvp(gradient, (at,), (vector,))[1]
+    # Each works out the gradient once, for all of its products.
+    def forward() -> Product:
+        return jax.linearize(gradient, at)[1]
 
-    def backward(vector: jax.Array) -> jax.Array:
-        return jax.vjp(gradient, at)[1](vector)[0]
+    def backward() -> Product:
+        pull_back = jax.vjp(gradient, at)[1]
+        return lambda vector: pull_back(vector)[0]
 
     def difference(vector: jax.Array) -> jax.Array:
         size, largest = jnp.sqrt(jnp.mean(at**2)), jnp.abs(vector).max()
@@ -61,4 +63,4 @@ def hessian_product(loss: Loss, at: jax.Array) -> Product:
         step /= jnp.where(largest > 0, largest, 1)
         return (gradient(at + step * vector) - gradient(at - step * vector)) / (2 * step)
 
-    return next((way for way in (forward, backward) if _can_run(way, at)), difference)
+    return next((way() for way in (forward, backward) if _can_run(way, at)), difference)
