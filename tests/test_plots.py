@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 
 import numpy as np
 import pytest
@@ -155,6 +156,57 @@ def test_any_sweep_has_a_figure(result, labels):
 )
 def test_an_axis_gets_the_scale_on_which_it_is_even(values, kind):
     assert scales.kind_of(np.array(values)) == kind
+
+
+def searched(kind="search", tuning_metric="final_loss"):
+    """Five trials at each of two κ: sound, best, stopped early, failed, and padding."""
+    settings = [{"b1": b1, "kind": k} for b1, k in ((0.5, "a"), (0.9, HOSTILE), (0.99, "a"))]
+    texts = [*map(json.dumps, [*settings, {"b1": 0.999, "kind": "a"}]), ""]
+    space = {"b1": ["Decay", 0.0, 0.999], "kind": ["choice", "a", HOSTILE]}
+    attrs = {"kind": kind, "metric": "final_loss", "tuning_metric": tuning_metric, "steps": 9}
+    over = "kappa", "trial"
+    return (
+        made([[1.0, 2.0], [np.nan, np.nan]], kappa=[10.0, 100.0])
+        .assign_attrs(attrs, higher_is_better=0, space=json.dumps(space))
+        .assign(
+            setting=("kappa", [texts[1], ""]),
+            trial_setting=(over, [texts] * 2),
+            trial_score=(over, [[3, 1, 4, np.nan, np.nan], [np.nan] * 5]),
+            trial_failed=(over, [[0, 0, 0, 1, np.nan], [1, 1, 1, 1, np.nan]]),
+            trial_steps=(over, [[5, 5, 4, 4, np.nan]] * 2),
+        )
+    )
+
+
+@pytest.mark.parametrize("metric", ["final_loss", "steps"])
+def test_a_search_shows_each_trial_as_what_it_was(metric):
+    decay, choice = render(ol.plots.search(searched("search", metric).sel(kappa=10))).axes
+    early, whole, best, failed = (line.get_xydata().tolist() for line in decay.lines[:4])
+    assert (early, whole, best) == ([[0.99, 4]], [[0.5, 3], [0.9, 1]], [[0.9, 1]])
+    assert decay.lines[0].get_markerfacecolor() == "none" and failed[0][0] == 0.999
+    places = decay.xaxis.get_transform().transform([0, 0.9, 0.99])
+    np.testing.assert_allclose(np.diff(places), 1)
+    assert choice.lines[2].get_xydata().tolist() == [[1, 1]]
+
+
+def test_over_shows_the_best_values_and_names_none_where_all_failed():
+    axes = render(ol.plots.search(searched())).axes
+    np.testing.assert_array_equal(axes[1].lines[0].get_ydata(), [0.9, np.nan])
+    assert axes[-1].texts[0].get_text() == "Every trial failed."
+    both = searched("comparison").expand_dims(optimizer=["adam", HOSTILE])
+    score, rate = render(ol.plots.comparison(both)).axes
+    assert score.lines[0].get_ydata().tolist() == [1, np.inf] and legend(rate)[0] == "Adam"
+    assert rate.lines[1].get_ydata()[0] == 0.9
+    for kappa, marked in ((10, 1), (100, 4)):
+        trials = render(ol.plots.comparison(both.sel(kappa=kappa))).axes[-1]
+        assert len({x for x, _ in crosses(trials)}) == marked
+
+
+def test_an_interval_without_an_end_is_not_drawn_as_none():
+    ax = ol.plots.panels()[1][0]
+    ol.plots.estimates(ax, [1, 2], [(5, 4, np.inf), (np.inf, 3, np.inf)])
+    assert ax.collections[0].get_segments()[0].tolist() == [[1, 4], [1, 5]]
+    assert [arrow.xy for arrow in ax.texts] == [(1, 5)]
 
 
 def test_optimizers_that_share_a_look_differ_when_drawn_together():

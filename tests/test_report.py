@@ -12,10 +12,17 @@ HOSTILE = "<script>alert(1)</script> $\\oops$ {{ 7 * 7 }}"
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder, problem = tmp_path_factory.mktemp("results"), ol.problems.quadratic(5.0)
-    assert main(["run", "momentum_gain", "--quick", "--out", str(folder)]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # so that the command leaves the user's alone
+        assert main(["run", "momentum_gain", "--quick", "--out", str(folder)]) == 0
     optimizers = {HOSTILE: (ol.sgd, {"learning_rate": [0.1, 9.0]}), "_dead": ol.sgd(99.0)}
     ol.compare(problem, optimizers, seeds=3, steps=40).to_netcdf(folder / "a<b>.nc")
-    ol.results.save(folder, "plain", ol.sweep(problem, {HOSTILE: ol.sgd(0.1)}, seeds=2, steps=2))
+    plain = ol.sweep(problem, {HOSTILE: ol.sgd(0.1)}, seeds=2, steps=2)
+    ol.results.save(folder, "plain", plain)
+    parts = {"one/run": plain.isel(optimizer=0, seed=0), "means": plain[["steps"]].mean("seed")}
+    ol.results.save(folder, "tree", ol.results.combine(**parts))
+    space = {"learning_rate": ol.Log(1e-3, 10)}
+    ol.results.save(folder, "found", ol.tune(problem, ol.sgd, space, seeds=3, steps=40))
     return folder
 
 
@@ -29,6 +36,18 @@ def test_one_page_that_needs_nothing_else_and_keeps_text_as_text(saved):
     assert all(
         link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)', page)
     )
+
+
+def test_each_result_has_a_section_and_a_figure_if_it_has_runs(saved):
+    sections = ol.report.write(saved).read_text("utf-8").split("<section")[2:]
+    found = {re.search("<h2>(.*)</h2>", each)[1]: "<img" in each for each in sections}
+    assert found == {
+        "Comparison: a&lt;b&gt;": True,
+        "Search: found": True,
+        "Sweep: plain": True,
+        "Sweep: tree, one/run": True,
+        "Sweep: tree, means": False,
+    }
 
 
 def test_figures_show_any_name(saved):

@@ -14,7 +14,7 @@ import platformdirs
 
 from optlab_jax import files
 
-MOST_BYTES = 128 * 2**20  # JAX looks at every entry to add one, so a larger cache would be slow
+MOST_BYTES = 64 * 2**20  # JAX looks at every entry to add one, so a larger cache would be slow
 # For each setting, JAX's default and ours. Most of our programs compile in under JAX's one second.
 _SETTINGS = {
     "jax_compilation_cache_max_size": (-1, MOST_BYTES),

@@ -112,7 +112,7 @@ def tune(
     grid = parsing.axes(over or ())
     which, *words = optimizer.split() or [""]  # as `compare` takes it
     factory, ranges = preparing.search(which, [*words, *(space or ())], grid)
-    problem = preparing.problem(target, settings, [*grid, *ranges])
+    problem = preparing.problem(target, settings, grid, ranges)
     destination = preparing.destination(out, name, target, "tune")
     with preparing.client(scheduler) as client:
         result = ol.tune(
@@ -146,13 +146,13 @@ def compare(
 ) -> None:
     """Tune optimizers on your problem, and compare them on fresh seeds.
 
-    Example: optlab compare model.py:problem --optimizers sgd "adam learning_rate=log:1e-4:0.1"
+    Example: optlab compare model.py:problem --optimizers sgd adam learning_rate=log:1e-4:0.1
 
     Args:
         target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
-        optimizers: each is a name and then, in the same quotes, its space, both as for tune. By
-            default sgd has momentum 0.9 and searches rates from 1e-4 to 1, our others from 1e-5
-            to 0.1, and any other that needs a rate from 1e-5 to 1.
+        optimizers: each is a name and then its space, both as for tune. By default sgd has
+            momentum 0.9 and searches rates from 1e-4 to 1, our others from 1e-5 to 0.1,
+            and any other that needs a rate from 1e-5 to 1.
         over: axes, as for sweep, that are not searched: each point gets its own comparison.
         settings: NAME=VALUE for each other argument, if NAME is a function.
         seeds: how many seeds are reported.
@@ -177,7 +177,7 @@ def compare(
     grid = parsing.axes(over or ())
     chosen = preparing.searches(optimizers, grid)
     searched = (each for _, space in chosen.values() for each in space)
-    problem = preparing.problem(target, settings, [*grid, *searched])
+    problem = preparing.problem(target, settings, grid, searched)
     destination = preparing.destination(out, name, target, "compare")
     with preparing.client(scheduler) as client:
         result = ol.compare(

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 import runpy
 import sys
 import traceback
@@ -79,8 +80,9 @@ def optimizer(name: str) -> Any:
     if module in _MODULES and callable(found := getattr(_MODULES[module], last, None)):
         return found
     known = checks.choices(name, [*_OPTIMIZERS, *(f"{m}.NAME" for m in _MODULES), "FILE.py:NAME"])
-    theirs = (f"{m}.{k}" for m, v in _MODULES.items() for k in dir(v) if callable(getattr(v, k)))
-    if module and (close := difflib.get_close_matches(name, list(theirs), n=1)):
+    theirs = [f"{m}.{k}" for m, v in _MODULES.items() for k in dir(v) if callable(getattr(v, k))]
+    close = [each for each in theirs if each.endswith(f".{name.lower()}")]
+    if close := close or (difflib.get_close_matches(name, theirs, n=1) if module else []):
         known = f"Did you mean {close[0]!r}?"
     raise ValueError(f"There is no optimizer {name!r}. {known}")
 
@@ -97,7 +99,13 @@ def _value(word: str) -> Value:
 def _values(text: str) -> Value | list[Value] | np.ndarray | spaces.Range:
     kind, *parts = text.split(":")
     if not parts:
-        words = [word.strip() for word in text.strip("[]").split(",")]
+        words = [word.strip() for word in text.strip().strip("[]()").split(",")]
+        if any(re.fullmatch(r"0\d+", word) for word in words[1:]):  # as in 0,001 and 1,000
+            raise ValueError(
+                f"In {text}, a comma parts two values. Write numbers as 0.001 or 1000."
+            )
+        if re.fullmatch(r"[\d.e+;-]+", text) and re.search(r";|\.\.", text):
+            raise ValueError(f"For {text}, write a list as A,B,C or a range as log:LOW:HIGH.")
         values = [_value(word) for word in words if word]
         return values[0] if len(words) == len(values) == 1 else values
     kind = kind.strip().lower().replace("linear", "lin")

@@ -36,14 +36,20 @@ def client(scheduler: str | None) -> contextlib.AbstractContextManager["Client |
     return distributed.Client(scheduler)
 
 
-def problem(target: str, settings: list[str] | None, varied: Collection[str] = ()) -> Any:
-    """The problem, made with `settings`; or its factory, if that takes a `varied` name."""
+def problem(
+    target: str,
+    settings: list[str] | None,
+    over: Collection[str] = (),
+    searched: Iterable[str] = (),
+) -> Any:
+    """The problem, made with `settings`; or its factory, if other names may have to fill it."""
     source, values = Factory("problem", parsing.problem(target)), parsing.axes(settings or ())
     caching.turn_on()
+    varied = {*over, *searched} & {*source.names}
     match_names([source], list(values), "--settings", supplied=varied)
-    if both := sorted({*values} & {*varied} & {*source.names}):
+    if both := sorted(varied & {*values}):
         raise ValueError(f"`{both[0]}` is varied, so --settings cannot fix it. Give it once.")
-    if {*varied} & {*source.names}:
+    if varied or (over and source.names):
         return functools.partial(source.given, **values)
     return source.build(values)
 
@@ -59,10 +65,15 @@ def search(name: str, words: Iterable[str], over: Collection[str]) -> tuple[Any,
 def searches(
     entries: Iterable[str], over: Collection[str]
 ) -> dict[str, tuple[Any, parsing.Values]]:
-    """`search` for each entry, which is a name and then its space."""
+    """`search` for each name, with the space that follows it, in the same quotes or not."""
+    split: list[list[str]] = []
+    for word in (word for entry in entries for word in entry.split() or [""]):
+        if split and "=" in word and ".py:" not in word:
+            split[-1].append(word)
+        else:
+            split.append([word])
     chosen = {}
     # Of several entries for one optimizer, the one without a space has its name, else the first.
-    split = [entry.split() or [""] for entry in entries]
     for name, *words in split:
         is_taken = name in chosen or [name] in split
         chosen[" ".join([name, *words]) if is_taken else name] = search(name, words, over)

@@ -52,9 +52,16 @@ def spread(ax: Axes, values: xr.DataArray, dim: str, **line: Any) -> None:
 
 
 def estimates(ax: Axes, x: ArrayLike, values: Sequence[stats.Estimate], **line: Any) -> None:
-    """Estimates with their intervals as error bars."""
-    value, low, high = np.where(np.isfinite(values), values, np.nan).T
-    ax.errorbar(x, value, np.abs([value - low, high - value]), capsize=2, elinewidth=1, **line)
+    """Estimates with their intervals as error bars. An arrow says that one has no end."""
+    value, low, high = np.array(values, float).reshape(-1, 3).T
+    value = np.where(np.isfinite(value), value, np.nan)
+    lengths = np.nan_to_num(np.abs([value - low, high - value]), posinf=0)
+    bars = ax.errorbar(x, value, lengths, capsize=2, elinewidth=1, **line)
+    arrow = {"arrowstyle": "<-", "color": bars.lines[0].get_color(), "shrinkA": 0}
+    for end, points in ((low, -22), (high, 22)):
+        for at in np.flatnonzero(np.isinf(end) & np.isfinite(value)):
+            start = np.ravel(x)[at], value[at]
+            ax.annotate("", start, (0, points), textcoords="offset points", arrowprops=arrow)
 
 
 def prediction(ax: Axes, x: ArrayLike, y: ArrayLike, name: str | None = "theory") -> None:

@@ -147,15 +147,19 @@ def label(ax: Axes, title: str, x: str, y: str, log: str = "", **legend: Any) ->
         ax.legend(**{"frameon": False, "fontsize": 8, "handlelength": 3} | legend)
 
 
-def titled(ax: Axes, title: str, **legend: Any) -> None:
+def titled(ax: Axes, title: str, beside: bool = False, **legend: Any) -> None:
     """`label`, for axes that have their names. A long legend stands beside the panel."""
     handles, names = ax.get_legend_handles_labels()
     order = sorted(range(len(names)), key=lambda i: names[i] in MARKS)
     legend |= {"handles": [handles[i] for i in order], "labels": [names[i] for i in order]}
-    if "".join(names).count("\n") + len(names) > _LONGEST:
+    if set(names) & set(MARKS):  # or its marks would pass for data
+        legend |= {"frameon": True, "edgecolor": "0.8"}
+    if beside or "".join(names).count("\n") + len(names) > _LONGEST:
         legend |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
         figure = figure_of(ax)
-        figure.set_figwidth(figure.get_figwidth() + 2.2)
+        figure.set_figwidth(
+            figure.get_figwidth() + 0.6 + 0.055 * max(map(len, "\n".join(names).split("\n")))
+        )
     label(ax, title, ax.get_xlabel(), ax.get_ylabel(), **legend)
 
 

@@ -104,7 +104,7 @@ def place(
     if kind == "Log":
         set_scale("log")
         axis.set_minor_formatter(ticker.NullFormatter())
-        if ends[1] < 100 * ends[0]:
+        if ends[0] < ends[1] < 100 * ends[0]:
             axis.set_ticks(ticks := _round_ticks(*ends), [f"{tick:.3g}" for tick in ticks])
     elif kind == "Decay":
         set_scale("function", functions=(_memory, _decay))

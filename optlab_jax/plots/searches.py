@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from optlab_jax.analysis import stats
-from optlab_jax.plots import lines, looks, runs, scales
+from optlab_jax.plots import lines, looks, overview, runs, scales
 from optlab_jax.plots.runs import SETTING
 
 type Range = list[Any]  # as in a result's `space`: its kind, then its ends or its choices
@@ -38,6 +38,8 @@ def _trials(own: xr.Dataset) -> _Trials:
     score, failed = own["trial_score"].values, own["trial_failed"].values > 0
     steps = own["trial_steps"].values if "trial_steps" in own else np.zeros(len(score))
     early = steps < steps.max(initial=0)
+    if own.attrs["tuning_metric"] == "steps" and "trial_steps" in own:
+        early = (score >= steps) & (steps < own.attrs["steps"])  # the others got there in time
     best = (own["trial_setting"].values == chosen) & np.isfinite(score)
     best &= steps == steps[best].max(initial=0)
     return _Trials(list(settings), score, failed | ~np.isfinite(score), early, best)
@@ -81,6 +83,13 @@ def _placed(ax: Axes, direction: scales.Direction, values: np.ndarray, span: Ran
     return scales.place(ax, direction, values, kind, ends)
 
 
+def _placed_rates(ax: Axes, direction: scales.Direction, values: np.ndarray) -> np.ndarray:
+    rates = values.astype(float)
+    if not rates.size:
+        return rates
+    return scales.place(ax, direction, rates, "Log" if rates.min() > 0 else "Linear")
+
+
 def _chosen_against(ax: Axes, flat: xr.Dataset, name: str, span: Range | None) -> None:
     """The best value of a searched name against the first axis of `over`."""
     axis, *_ = runs.axes_of(flat)
@@ -88,7 +97,7 @@ def _chosen_against(ax: Axes, flat: xr.Dataset, name: str, span: Range | None) -
     found = np.array([value is not None for value in chosen])
     values, x = np.array(chosen, object)[found], scales.place(ax, "x", flat[axis].values)
     y = np.full(len(x), np.nan)
-    y[found] = _placed(ax, "y", values, span) if span else scales.place(ax, "y", values)
+    y[found] = _placed(ax, "y", values, span) if span else _placed_rates(ax, "y", values)
     flat = flat.assign({"x of a figure": (SETTING, x), "y of a figure": (SETTING, y)})
     for own, look in lines.lines_of(flat, [k for k in runs.settings(flat) if k != axis]):
         own = own.sortby("x of a figure")
@@ -123,6 +132,8 @@ def search(result: xr.Dataset) -> Figure:
     """
     flat = _require(result, "search", "tune")
     space, higher = json.loads(flat.attrs["space"]), bool(flat.attrs["higher_is_better"])
+    if not space:
+        return overview.sweep(result)
     over, points = runs.settings(flat), flat.sizes[SETTING]
     shown = np.unique(np.linspace(0, points - 1, _POINTS_SHOWN).round().astype(int))
     if points > 1:
@@ -135,11 +146,11 @@ def search(result: xr.Dataset) -> Figure:
             row[0].set_axis_off()
         homes, rows = [row[0] for row in rest], [row[1:] for row in rest]
     else:
-        figure, axes = looks.some_panels(max(1, len(space)))
+        figure, axes = looks.some_panels(len(space))
         homes, rows = [], [axes]
     for i, (point, row) in enumerate(zip(shown, rows, strict=True)):
         trials = _trials(flat.isel({SETTING: [point]}))
-        for ax, (name, span) in zip(row, space.items(), strict=False):
+        for ax, (name, span) in zip(row, space.items(), strict=True):
             x = _placed(ax, "x", trials.values(name), span)
             _scores(ax, x, trials, higher, looks.look(1) | {"marker": "o", "label": "trial"}, 0)
             _explain(ax, [trials], higher)
@@ -166,8 +177,7 @@ def _sensitivity(ax: Axes, flat: xr.Dataset, name: str) -> None:
     each = [(_trials(own), look) for own, look in lines.lines_of(flat, ["optimizer"])]
     each = [(trials, look) for trials, look in each if trials.settings]
     each = [(trials, look) for trials, look in each if name in trials.settings[0]]
-    values = np.concatenate([trials.values(name) for trials, _ in each]).astype(float)
-    scales.place(ax, "x", values, "Log" if values.min() > 0 else "Linear")
+    _placed_rates(ax, "x", np.concatenate([trials.values(name) for trials, _ in each]))
     for row, (trials, look) in enumerate(each):
         x = trials.values(name).astype(float)
         _scores(ax, x, trials, higher, look, row)
@@ -178,7 +188,7 @@ def _sensitivity(ax: Axes, flat: xr.Dataset, name: str) -> None:
             ax.plot(rates, best, color=look["color"], linestyle=look["linestyle"])
     _explain(ax, [trials for trials, _ in each], higher)
     ax.set(xlabel=looks.words(name), ylabel=looks.words(flat.attrs["tuning_metric"]))
-    looks.titled(ax, "Tuning")
+    looks.titled(ax, "Tuning", beside=True)
 
 
 def _verdict(ax: Axes, flat: xr.Dataset) -> None:
@@ -195,7 +205,8 @@ def _verdict(ax: Axes, flat: xr.Dataset) -> None:
     if stats.failed(flat).all():
         looks.say(ax, "Every run failed.")
     ax.margins(y=0.12)
-    looks.label(ax, "Each seed, and the 95% interval", "", looks.words(metric))
+    ax.set_ylabel(looks.words(metric))
+    looks.titled(ax, "Each seed, and the 95% interval")
 
 
 def comparison(result: xr.Dataset) -> Figure:

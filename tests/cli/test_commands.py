@@ -8,7 +8,8 @@ import xarray as xr
 from helpers import output_of
 from optlab_jax.experiments import NAMES, generalization, momentum_gain
 
-from optlab_jax.cli import experiments, flags, main
+import optlab_jax as ol
+from optlab_jax.cli import experiments, flags, main, parsing, preparing
 
 MODEL = """
 import optax, optlab_jax as ol
@@ -36,7 +37,7 @@ def test_list_and_help_start_without_jax():
         import sys
         from optlab_jax.cli import main
         main(["list"])
-        for command in ("run", "sweep", "compare", "diagnose", "report"):
+        for command in ("run", "sweep", "tune", "compare", "check", "diagnose", "report"):
             try:
                 main([command, "--help"])
             except SystemExit:
@@ -44,7 +45,7 @@ def test_list_and_help_start_without_jax():
         assert not {"jax", "numpy"} & set(sys.modules)
     """
     out = output_of(code)
-    assert all(name in out for name in NAMES) and out.count("Example:") == 5
+    assert all(name in out for name in NAMES) and out.count("Example:") == 7
 
 
 def test_the_main_job(optlab, tmp_path):
@@ -81,6 +82,55 @@ def test_sweep(optlab, tmp_path):
     )
     assert result.steps.shape == (3, 3, 2, 8)
     np.testing.assert_allclose(result.learning_rate, [1e-3, 1e-2, 1e-1])
+    assert (tmp_path / "results/bowl_sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("log:1e-3:1", ol.Log(1e-3, 1)),
+        ("Linear:−1:1", ol.Linear(-1, 1)),
+        ("decay:.5:.99", ol.Decay(0.5, 0.99)),
+        ("log:100:1:3", [100, 10, 1]),
+        ("decay:0:0.99:3", [0, 0.9, 0.99]),
+        ("[0.1, 2, none]", [0.1, 2, None]),
+        ("0,10", [0, 10]),
+        ("3x3", "3x3"),
+    ],
+)
+def test_what_is_typed(text, values):
+    np.testing.assert_equal(parsing.space([f"x={text}"])["x"], values)
+
+
+def test_tune_finds_the_rate_of_theory_at_each_point(optlab, tmp_path):
+    status, out, _ = optlab(
+        "tune model.py:bowl --optimizer sgd --space momentum=0 learning_rate=log:1e-3:2"
+        " --over kappa=10,30 --tol 1e-4 --seeds 4 --budget 12"
+    )
+    found = xr.load_dataset(tmp_path / "results/bowl_tune.nc")
+    assert status == 0 and "kappa=30" in out and found.attrs["budget"] == 12
+    np.testing.assert_allclose(found.learning_rate, 2 / (found.kappa + 1), rtol=0.1)
+    assert (tmp_path / "results/bowl_tune.png").exists()
+
+
+def test_each_optimizer_has_a_range_unless_it_is_given_one():
+    entries = ["sgd", "optax.lion", "b1=0.5,0.9", "adam learning_rate=0.1", "optax.identity"]
+    spaces = {k: space for k, (_, space) in preparing.searches(entries, ["momentum"]).items()}
+    assert spaces == {
+        "sgd": {"learning_rate": ol.Log(1e-4, 1)},
+        "optax.lion": {"learning_rate": ol.Log(1e-5, 1), "b1": [0.5, 0.9]},
+        "adam": {"learning_rate": 0.1},
+        "optax.identity": {},
+    }
+
+
+def test_check_and_its_report(optlab, tmp_path):
+    status, out, _ = optlab("check optax.sgd --space learning_rate=log:1e-6:1")
+    found = xr.load_dataset(tmp_path / "results/optax.sgd_check.nc")
+    assert status == 0 and "Check of optax.sgd" in out and found.rotation_invariant
+    assert json.loads(found.attrs["space"]) == {"learning_rate": ["Log", 1e-6, 1]}
+    page = ol.report.write("results").read_text("utf-8")
+    assert "Check: optax.sgd" in page and "rotation invariant" in page and "<img" in page
 
 
 def test_compare_diagnose_and_report(optlab, tmp_path):
@@ -110,6 +160,17 @@ def test_compare_diagnose_and_report(optlab, tmp_path):
         ("sweep model.py:ready --axes learning_rate=log:0:1:3", "above 0"),
         ("sweep model.py:ready --axes lr=0.1", "learning_rate"),
         ("sweep model.py:ready --axes learning_rate=0.1 --name ../x", "plain file name"),
+        ("sweep model.py:ready --axes learning_rate=log:0.1:1", "Add their count"),
+        ("sweep model.py:ready --axes learning_rate=0,001", "Write numbers as 0.001"),
+        ("sweep model.py:ready --axes learning_rate=0.1;0.2", "a list as A,B,C"),
+        ("tune model.py:ready --space learning_rate=log:1:0.1", "empty or reversed"),
+        ("tune model.py:ready --space learning_rate=0.1:1", "KIND:LOW:HIGH"),
+        ("tune model.py:ready --space b1=decay:0.5:1", "below 1"),
+        ("tune model.py:ready --budget 0", "`budget`"),
+        ("tune model.py:bowl --over kapa=2,3", "Did you mean 'kappa'"),
+        ("compare model.py:bowl --over kappa=2,3 --settings kappa=3", "Give it once"),
+        ("check lion", "Did you mean 'optax.lion'"),
+        ("check optax.clip", "`max_delta`"),
         ("diagnose model.py:bowl --settings kapa=3", "Did you mean 'kappa'"),
         ("report nowhere", "holds no results"),
     ],
@@ -123,7 +184,7 @@ def test_earlier_results_are_kept(optlab, tmp_path):
     for rate in (0.01, 0.02, 0.03):
         out = optlab(f"sweep model.py:ready --steps 2 --axes learning_rate={rate},0.1")[1]
     assert "ready_sweep-2.nc" in out
-    kept = {p.name: xr.load_dataset(p).learning_rate[0] for p in tmp_path.glob("results/**/*.*")}
+    kept = {p.name: xr.load_dataset(p).learning_rate[0] for p in tmp_path.glob("results/**/*.nc")}
     assert kept == {"ready_sweep-1.nc": 0.01, "ready_sweep-2.nc": 0.02, "ready_sweep.nc": 0.03}
 
 
@@ -136,7 +197,7 @@ def test_runs_outlive_a_broken_figure_and_an_earlier_figure_stays_whole(
     monkeypatch.setattr(momentum_gain, "figure", lambda result: int("broken"))
     status, _, err = optlab("run momentum_gain --quick")
     assert status == 1 and "The runs are saved" in err
-    assert "gain__gain" in xr.load_dataset(folder / "momentum_gain.nc")
+    assert "gain" in ol.results.part(ol.results.load(folder / "momentum_gain.nc"), "gain")
     assert [p.read_text() for p in sorted(folder.glob("earlier/*"))] == ["json", "nc", "png"]
 
 
@@ -151,8 +212,10 @@ def test_repeated_list_flags_add_up(optlab, tmp_path):
 
 
 def test_two_entries_for_one_optimizer_are_both_compared(optlab, tmp_path):
-    optlab("compare model.py:ready --steps 2 --seeds 2 --optimizers", "sgd momentum=0.5", "sgd")
-    found = xr.load_dataset(tmp_path / "results/ready_compare.nc")
+    line = "compare model.py:bowl --over kappa=2,3 --budget 5 --steps 2 --seeds 2 --optimizers"
+    optlab(line, "sgd momentum=0.5", "sgd")
+    found = xr.load_dataset(tmp_path / "results/bowl_compare.nc")
+    assert found.attrs["budget"] == 5 and found.failed.dims == ("optimizer", "kappa", "seed")
     assert found.optimizer.values.tolist() == ["sgd momentum=0.5", "sgd"]
 
 
@@ -171,6 +234,7 @@ def test_a_result_is_saved_before_it_is_printed(optlab, tmp_path, monkeypatch):
             raise BrokenPipeError
 
     monkeypatch.setattr(sys, "stdout", Closed())
-    for command in ("sweep --axes learning_rate=0.1", "compare"):
-        optlab(f"{command} --seeds 2 --steps 2 model.py:ready --optimizers sgd")
-    assert len(list(tmp_path.glob("results/*.nc"))) == 2
+    for command in ("sweep --axes learning_rate=0.1 --optimizers", "compare --optimizers"):
+        optlab(f"{command} sgd --seeds 2 --steps 2 model.py:ready")
+    optlab("tune --optimizer sgd --seeds 2 --steps 2 model.py:ready")
+    assert len(list(tmp_path.glob("results/*.nc"))) == 3
