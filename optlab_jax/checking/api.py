@@ -46,8 +46,8 @@ def check(
 
     Args:
         factory: any function from settings to an Optax optimizer, or an optimizer.
-        space: what may be tuned, as in `tune`. By default that is `learning_rate`, which is also
-            added to a space that lacks it if the factory needs one.
+        space: what may be tuned, as in `tune`. By default that is `learning_rate`, from 1e-6 to
+            100, if the factory has it.
         progress: whether to show a progress bar.
         show: whether to print the table.
 
@@ -69,6 +69,8 @@ def check(
         found,
         optimizer=subject.name,
         space=json.dumps(subject.space.described()),
+        stand_in=int(subject.swept_rate is None),
+        rate=subject.rate or "",
         setting=json.dumps(subject.setting, default=label),
     )
     if show:

@@ -1,13 +1,17 @@
 """How do its steps grow with the condition number, when it is tuned at each?"""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from optlab_jax import theory
 from optlab_jax.analysis import stats
 from optlab_jax.analysis.spaces import Log, Range
 from optlab_jax.analysis.tuning import tune
+from optlab_jax.checking import rates
 from optlab_jax.checking.findings import NOT_CONVERGED, Finding
 from optlab_jax.checking.subject import Subject
 from optlab_jax.problems.base import Problem
@@ -16,57 +20,87 @@ from optlab_jax.problems.synthetic import spectrum
 NAME = "kappa_slope"
 KAPPAS = np.geomspace(1e2, 1e4, 3)
 TOL, STEPS, SEEDS = 1e-2, 40_000, 8
-SCALES = Log(1e-2, 1e6)  # of the loss, which is tuned in place of a rate that cannot be
+RATE = 1e-3  # for a free rate that cannot be swept
+SHRINKINGS = Log(1e-6, 1e6)
 
 _RNG = np.random.default_rng(0)
 _ROTATION = np.linalg.qr(_RNG.standard_normal((16, 16)))[0]
 _MINIMUM = _RNG.standard_normal((4, 4))  # not at 0, to which weight decay would lead for nothing
 
 
-def _problem(probe_kappa: jax.Array, probe_scale: jax.Array | float) -> Problem:
-    """A rotated quadratic in a 4 × 4 matrix, whose top curvature is `probe_scale`."""
-    curvature = probe_scale * spectrum(probe_kappa) / probe_kappa
+def _problem(
+    probe_kappa: jax.Array, probe_top: float = 1.0, probe_shrinking: jax.Array | float = 1.0
+) -> Problem:
+    """A rotated quadratic in a 4 × 4 matrix, whose top curvature is `probe_top`.
+
+    Shrinking its distances and keeping its gradients is as good as multiplying the rate.
+    """
+    curvature = probe_top * spectrum(probe_kappa) / probe_kappa
 
     def init(key: jax.Array) -> jax.Array:
         # Equally far along every eigenvector, so that few seeds are enough.
-        return (jax.random.rademacher(key, (16,), float) @ _ROTATION.T).reshape(4, 4) + _MINIMUM
+        away = jax.random.rademacher(key, (16,), float) @ _ROTATION.T
+        return (away.reshape(4, 4) + _MINIMUM) / probe_shrinking
+
+    def away(w: jax.Array) -> jax.Array:
+        return (w * probe_shrinking - _MINIMUM).ravel()
 
     return Problem(
         init,
-        lambda w, key: 0.5 * jnp.sum(curvature * ((w - _MINIMUM).ravel() @ _ROTATION) ** 2),
-        lambda w: jnp.linalg.norm(w - _MINIMUM),
+        lambda w, key: 0.5 / probe_shrinking * jnp.sum(curvature * (away(w) @ _ROTATION) ** 2),
+        lambda w: jnp.linalg.norm(away(w)),
     )
 
 
-def _scale(subject: Subject) -> Range | float:
-    """One at which descent's best rate is among those that may be tried, whatever they are."""
-    if subject.rate is None:
-        return SCALES
-    side = subject.space.sides[subject.rate]
-    rate = side.at(np.array(0.75)) if isinstance(side, Range) else np.median(side.labels)
-    return 1 / float(rate) if rate > 0 else 1.0
+def references(kappas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of gradient descent and of heavy ball on this problem, at theory's settings."""
+    return (
+        theory.steps(spectrum(kappas), TOL, **theory.gradient_descent(kappas)),
+        theory.steps(spectrum(kappas), TOL, **theory.polyak(kappas)),
+    )
 
 
-def _meaning(slope: float, last: float) -> str:
+def _top(subject: Subject, rate: str) -> float:
+    """A curvature at which descent's best rate is among those that may be tried.
+
+    A gentle slope keeps clear of clipping, and a steep one keeps weight decay from moving the
+    minimum.
+    """
+    share = 0.25 if rates.moves_unpulled(subject.at(RATE)) else 0.75
+    side = subject.space.sides[rate]
+    if isinstance(side, Range):  # heavy ball wants up to four times 1 / curvature
+        best = min(float(side.at(np.array(share))), side.high / 5)
+    else:
+        best = float(np.median(side.labels))
+    return 1 / best if best > 0 else 1.0
+
+
+def _meaning(slope: float, last: float, is_fast: bool) -> str:
     """What the slope over all κ says, given the one between the two largest."""
-    if slope >= 0.85:
-        return ": no better than gradient descent's κ"
     if last > max(0.6, slope + 0.1):
-        return f", but as κ^{last:.2f} from {KAPPAS[-2]:,.0f} on: its gain wears off"
-    if slope < 0.4:
-        return ": more slowly than √κ, in these 16 dimensions"
-    return ": it turns κ into √κ" if slope <= 0.6 else ": between √κ and κ"
+        return f", but as κ^{last:.2f} from {KAPPAS[-2]:,.0f} on"
+    if slope > 0.6:
+        return ", as gradient descent's do" if slope >= 0.85 else ", between √κ and κ"
+    if not is_fast:
+        return ", but only because it is slow at a small κ too"
+    return ": it turns κ into √κ" if slope >= 0.4 else ", more slowly than √κ in 16 dimensions"
 
 
 def measure(subject: Subject) -> list[Finding]:
-    sides = subject.space.sides
-    space = {k: x if isinstance(x, Range) else x.values for k, x in sides.items()}
+    sides = dict(subject.space.sides)
+    if rate := subject.swept_rate:
+        optimizer = subject.factory(*sides)
+        probe: dict[str, Any] = {"probe_top": _top(subject, rate)}
+    else:
+        sides.pop(subject.rate or "", None)
+        optimizer, probe = subject.at(RATE, *sides), {"probe_shrinking": SHRINKINGS}
+    space = {name: x if isinstance(x, Range) else x.values for name, x in sides.items()}
     goal = f"get within {TOL:.0%} of the minimum in {STEPS:,} steps"
     try:
         tuned = tune(
             _problem,
-            subject.factory(*sides),
-            space | {"probe_scale": _scale(subject)},
+            optimizer,
+            space | probe,
             over={"probe_kappa": KAPPAS},
             seeds=SEEDS,
             steps=STEPS,
@@ -81,14 +115,20 @@ def measure(subject: Subject) -> list[Finding]:
     steps = stats.ranked(tuned, "steps")
     details: dict[str, xr.DataArray] = {"kappa_steps": steps, "kappa_setting": tuned["setting"]}
     medians = steps.median("seed").values
+    edges = [name for name in sides if any(name in x.split(", ") for x in tuned.at_edge.values)]
+    warning = f" The best {' and '.join(edges)} lay at an edge of `space`." if edges else ""
     if not np.isfinite(medians).all():
-        lost = KAPPAS[~np.isfinite(medians)][0]
-        sentence = f"At κ = {lost:,.0f}, no setting that was tried made most runs {goal}."
-        return [Finding.missing(NAME, float, NOT_CONVERGED, sentence, **details)]
+        lost = int(np.isfinite(medians).argmin())
+        sentence = f"At κ = {KAPPAS[lost]:,.0f}, most runs at the best setting did not {goal}."
+        if lost > 1:
+            before = stats.slope(steps[:lost], "kappa").value
+            sentence += f" Up to {KAPPAS[lost - 1]:,.0f}, its steps grow as κ^{before:.2f}."
+        return [Finding.missing(NAME, float, NOT_CONVERGED, sentence + warning, **details)]
     slope, last = (stats.slope(steps[first:], "kappa").value for first in (0, -2))
-    sentence = f"Tuned, its steps grow as κ^{slope:.2f}{_meaning(slope, last)}."
-    if edges := [
-        name for name in sides if any(name in x.split(", ") for x in tuned.at_edge.values)
-    ]:
-        sentence += f" The best {' and '.join(edges)} lay at an edge of `space`."
+    descent, heavy_ball = references(KAPPAS[-1:])
+    meaning = _meaning(slope, last, is_fast=medians[-1] < 3 * heavy_ball[0])
+    sentence = (
+        f"Tuned, its steps grow as κ^{slope:.2f}{meaning}. At κ = {KAPPAS[-1]:,.0f} it takes"
+        f" {medians[-1]:,.0f}, and gradient descent {descent[0]:,.0f}.{warning}"
+    )
     return [Finding(NAME, slope, f"{slope:.2f}", sentence, details | {"last_kappa_slope": last})]

@@ -15,6 +15,7 @@ PERIODS = (3, 30, 300, 3000)
 STEPS = 6 * PERIODS[-1]
 LONGER = 8 * STEPS  # for a step that has not settled by then, as with β₂ = 0.9999
 SETTLED = 0.01
+AT_REST = 0.01  # net travel over all travel
 RATE = 1e-6  # so small that the weights stay where weight decay does not act on the step
 
 # All entries of one size and all singular values too, so that any rule steps along it.
@@ -65,11 +66,16 @@ def _peak(moves: np.ndarray) -> Finding:
         sentence = "On a constant gradient its step grows until it overflows."
         return Finding.missing("peak_step", float, NOT_CONVERGED, sentence)
     if late <= 0:
-        sentence = "On a constant gradient it does not go on downhill, so there is no late step."
+        sentence = (
+            "Its updates go uphill. Does it lack `optax.scale_by_learning_rate`, or a minus sign?"
+            if moves.max() <= 0 and late < 0
+            else "On a constant gradient it comes to a stop, so there is no late step."
+        )
         return Finding.missing("peak_step", float, NOT_APPLICABLE, sentence)
-    at = int(moves.argmax()) + 1
+    # The longest, since a rule that gathers gradients moves only at some steps.
+    at, usual = int(moves.argmax()) + 1, moves[-len(moves) // 4 :].max()
     shown = np.union1d(np.geomspace(1, len(moves), 200).round().astype(int), [at])
-    curve = xr.DataArray(moves[shown - 1] / late, {"step": shown})
+    curve = xr.DataArray(moves[shown - 1] / usual, {"step": shown})
     if not _has_settled(moves):
         trend = "growing" if late > before else "shrinking"
         sentence = (
@@ -96,7 +102,10 @@ def _reddi(moves: np.ndarray) -> Finding:
         sentence = "It stood still on Reddi's gradients."
         return Finding.missing("survives_reddi", bool, NOT_APPLICABLE, sentence)
     drift = xr.DataArray(late.sum(axis=1) / travel, {"period": list(PERIODS)})
-    fooled = drift["period"].values[drift.values <= 0]
+    # Weight decay can bring a run to rest, and then the side on which it rests decides.
+    rests_downhill = moves.cumsum(axis=1)[:, -late.shape[1] :].mean(axis=1) > 0
+    downhill = np.where(abs(drift.values) < AT_REST, rests_downhill, drift.values > 0)
+    fooled = drift["period"].values[~downhill]
     sentence = (
         f"It fails to go downhill when one gradient in {fooled[0]:,} outweighs all the others."
         if fooled.size

@@ -11,6 +11,7 @@ from optlab_jax.engine.api import sweep
 from optlab_jax.problems.base import Problem
 
 SIDE = 128  # Adafactor and its kind treat a smaller matrix as a vector
+SMALL_SIDE, HUGE_STATE = 4, 500  # for a rule that keeps a number for each pair of weights
 STEPS = 32
 SAME, NEARLY = 1e-3, 0.05  # the distance between two paths, over the length of one
 
@@ -34,14 +35,14 @@ CHANGES = {
 }
 
 
-def _problem(probe_change: jax.Array) -> Problem:
+def _problem(probe_change: jax.Array, probe_side: int) -> Problem:
     """A diagonal quadratic whose minimum jitters: as it is, or after one of `CHANGES`."""
-    rng, shape = np.random.default_rng(0), (SIDE, SIDE)
+    rng, shape = np.random.default_rng(0), (probe_side, probe_side)
     start, slope, phase = rng.standard_normal((3, *shape))
     curvature = rng.uniform(0.25, 1, shape)
     factors = jnp.where(probe_change == 1, 10 ** rng.uniform(-1, 3, shape), 1)
     turns = np.linalg.qr(rng.standard_normal((2, *shape)))[0]
-    left, right = (jnp.where(probe_change >= 2, turn, np.eye(SIDE)) for turn in turns)
+    left, right = (jnp.where(probe_change >= 2, turn, np.eye(probe_side)) for turn in turns)
     # Signs between the two turns make a rotation that mixes all entries, and is no product of two.
     signs = jnp.where(probe_change == 2, rng.choice([-1.0, 1.0], shape), 1)
     first = 3 * np.sign(slope) + slope  # away from 0, where any ε would count
@@ -77,10 +78,11 @@ def _finding(change: str, gap: xr.DataArray, moved: float) -> Finding:
 
 
 def measure(subject: Subject) -> list[Finding]:
+    side = SIDE if subject.state_size < HUGE_STATE else SMALL_SIDE
     runs = sweep(
         _problem,
         subject.at(1e-3),
-        {"probe_change": np.arange(1.0 + len(CHANGES))},
+        {"probe_change": np.arange(1.0 + len(CHANGES)), "probe_side": side},
         seeds=1,
         steps=STEPS,
         record_every=STEPS // 4,

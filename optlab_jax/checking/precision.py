@@ -7,7 +7,7 @@ import scipy.linalg
 import xarray as xr
 
 from optlab_jax.checking.findings import NOT_APPLICABLE, NOT_CONVERGED, Finding
-from optlab_jax.checking.subject import Subject
+from optlab_jax.checking.subject import Subject, cause
 from optlab_jax.engine.api import sweep
 from optlab_jax.problems.base import Problem
 
@@ -30,15 +30,16 @@ def _problem(probe_dtype: str, probe_size: jax.Array | float = 1.0) -> Problem:
     return Problem(
         lambda key: jnp.asarray(probe_size * start, probe_dtype),
         lambda w, key: 0.5 * probe_size / far * jnp.sum((far - descended(w)) ** 2),
-        metrics={"spacings": lambda w: descended(w).mean() / _SPACING},
+        metrics={"spacings": lambda w: descended(w).ravel() / _SPACING},
     )
 
 
 def measure(subject: Subject) -> list[Finding]:
     # Where the rate is not ours to lower, larger weights make the same step small.
-    name = subject.rate or "probe_size"
-    values = 2.0 ** np.arange(0, -25, -1) if subject.rate else 2.0 ** np.arange(-12, 13)
-    optimizer = subject.factory(name) if subject.rate else subject.factory()
+    if name := subject.swept_rate:
+        optimizer, values = subject.factory(name), 2.0 ** np.arange(0, -25, -1)
+    else:
+        name, optimizer, values = "probe_size", subject.at(1e-3), 2.0 ** np.arange(-12, 13)
 
     def paths(dtype: str) -> np.ndarray:
         axes = {name: values, "probe_dtype": dtype}
@@ -49,17 +50,17 @@ def measure(subject: Subject) -> list[Finding]:
 
     with jax.enable_x64(False), np.errstate(invalid="ignore"):
         exact = paths("float32")
-        usable = (abs(np.diff(exact)).max(axis=1) <= SMALL) & (exact[:, -1] >= 1)
+        usable = abs(np.diff(exact, axis=1)).max(axis=(1, 2)) <= SMALL  # for every weight
+        usable &= exact[:, -1].mean(axis=1) >= 1
         if not usable.any():
             sentence = "No rate or size of weight made it take many small steps in float32."
             return [Finding.missing(NAME, bool, NOT_APPLICABLE, sentence)]
         try:
             rounded = paths("bfloat16")
         except (TypeError, ValueError, NotImplementedError) as error:
-            cause = str(error).partition("\n")[0][:120]
-            sentence = f"It does not run on bfloat16 weights ({type(error).__name__}: {cause})."
+            sentence = f"It does not run on bfloat16 weights ({cause(error)})."
             return [Finding.missing(NAME, bool, NOT_APPLICABLE, sentence)]
-    both = np.stack([exact, rounded])[:, usable.argmax()]
+    both = np.stack([x[usable.argmax()].mean(axis=1) for x in (exact, rounded)])
     coords = {"precision": ["float32", "bfloat16"], "small_step": np.arange(STEPS + 1)}
     path, share = xr.DataArray(both, coords), float(both[1, -1] / both[0, -1])
     if not np.isfinite(share):
@@ -67,7 +68,7 @@ def measure(subject: Subject) -> list[Finding]:
         return [Finding.missing(NAME, bool, NOT_CONVERGED, sentence, small_step_path=path)]
     sentence = (
         f"Small steps take bfloat16 weights {share:.0%} as far as float32 ones."
-        if share
-        else "Small steps are lost to rounding: bfloat16 weights stay where they were."
+        if share > 0.05
+        else "Small steps are lost to rounding, so bfloat16 weights get nowhere."
     )
     return [Finding.yes_or_no(NAME, 0.5 <= share <= 1.5, sentence, small_step_path=path)]

@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 
 from optlab_jax import plots, results
 from optlab_jax.analysis.summary import setting_text
+from optlab_jax.checking.conditioning import references
+from optlab_jax.checking.gradients import AT_REST
 from optlab_jax.checking.invariance import SAME
 from optlab_jax.plots.looks import Look
 
@@ -38,15 +40,16 @@ def rows(found: xr.Dataset) -> list[list[str]]:
 
 def notes(found: xr.Dataset) -> list[str]:
     """What was tuned, and at which setting the rest was measured."""
-    tuned = [
+    space = json.loads(found.attrs["space"])
+    if found.attrs["stand_in"]:
+        space.pop(found.attrs["rate"], None)
+    tuned = ["the problem's size, which stands in for a rate"] * int(found.attrs["stand_in"]) + [
         f"{name} among {', '.join(map(str, values))}"
         if kind == "choice"
         else f"{name} from {values[0]:g} to {values[1]:g}"
-        for name, (kind, *values) in json.loads(found.attrs["space"]).items()
+        for name, (kind, *values) in space.items()
     ]
-    said = [
-        f"Tuned at each κ: {'; '.join(tuned)}." if tuned else "None of its settings was tuned.",
-    ]
+    said = [f"Tuned at each κ: {'; '.join(tuned)}."]
     if setting := json.loads(found.attrs["setting"]):
         said.append(f"The other rows are for {setting_text(setting)}.")
     return said
@@ -67,12 +70,11 @@ def text(found: xr.Dataset) -> str:
 
 def _conditioning(ax: Axes, steps: xr.DataArray) -> tuple[str, str, str]:
     kappa, medians = steps["kappa"].values, steps.median("seed").values
-    ax.plot(kappa, medians, marker="o", label="tuned at each κ", **_LINE)
-    if (reached := np.isfinite(medians)).any():
-        first, at = medians[reached][0], kappa[reached][0]
-        plots.prediction(ax, kappa, first * kappa / at, "in proportion to κ")
-        ax.plot(kappa, first * (kappa / at) ** 0.5, "--", color="0.25", lw=1, label="to √κ")
-    _at_top(ax, kappa[~reached], "did not converge")
+    ax.plot(kappa, medians, marker="o", label="this one, tuned at each κ", **_LINE)
+    descent, heavy_ball = references(kappa)
+    plots.prediction(ax, kappa, descent, "gradient descent: κ")
+    ax.plot(kappa, heavy_ball, "--", color="0.25", linewidth=1, label="heavy ball: √κ")
+    _at_top(ax, kappa[~np.isfinite(medians)], "did not converge")
     return "condition number κ", "median steps to the minimum", "xy"
 
 
@@ -99,7 +101,7 @@ def _peak(ax: Axes, size: xr.DataArray) -> tuple[str, str, str]:
 
 
 def _reddi(ax: Axes, drift: xr.DataArray) -> tuple[str, str, str]:
-    colours = np.where(drift.values > 0, _LINE["color"], "#D55E00")
+    colours = np.where(drift.values > -AT_REST, _LINE["color"], "#D55E00")
     ax.bar([f"{period:,}" for period in drift["period"].values], drift, 0.5, color=colours)
     ax.axhline(0, color="0.25", linewidth=1)
     ax.set_ylim(-1.05, 1.05)

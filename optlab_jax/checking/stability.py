@@ -9,7 +9,7 @@ import scipy.linalg
 import xarray as xr
 
 from optlab_jax.checking.findings import NOT_APPLICABLE, NOT_CONVERGED, Finding
-from optlab_jax.checking.subject import RATE_NAMES, Subject
+from optlab_jax.checking.subject import Subject
 from optlab_jax.engine.api import sweep
 from optlab_jax.problems.base import Problem
 
@@ -35,8 +35,7 @@ def _problem(probe_curvature: jax.Array) -> Problem:
 
 def measure(subject: Subject) -> list[Finding]:
     # The curvature varies, not the rate: Adam at a rate of 1e6 lands far off, but is not unstable.
-    fixed = (subject.space.fixed.get(name) for name in RATE_NAMES)
-    known = RATE if subject.rate else next((x for x in fixed if isinstance(x, int | float)), None)
+    known = subject.rate and subject.setting.get(subject.rate, RATE)
     rate = known or RATE
 
     def blown(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,6 +50,9 @@ def measure(subject: Subject) -> list[Finding]:
     if lost[0]:
         sentence = f"It blows up even on a curvature of {LOWEST / rate:.3g}."
         return [Finding.missing(NAME, float, NOT_CONVERGED, sentence, final_distance=curve)]
+    if np.allclose(distance, 1, rtol=1e-12, atol=0):
+        sentence = f"It did not move the weights in {STEPS:,} steps."
+        return [Finding.missing(NAME, float, NOT_APPLICABLE, sentence)]
     if not lost.any():
         sentence = f"No curvature up to {HIGHEST / rate:.0e} makes it blow up"
         sentence += f" at a rate of {rate:g}." if known else "."
@@ -63,5 +65,7 @@ def measure(subject: Subject) -> list[Finding]:
             " multiply that by."
         )
         return [Finding.missing(NAME, float, NOT_APPLICABLE, sentence, final_distance=curve)]
-    sentence = f"It blows up once its rate times the curvature passes {limit:.2g}."
+    sentence = (
+        f"It blows up in {STEPS:,} steps once its rate times the curvature passes {limit:.2g}."
+    )
     return [Finding(NAME, limit, f"{limit:.2g}", sentence, {"final_distance": curve})]
