@@ -106,6 +106,17 @@ def test_a_heat_map_takes_the_best_of_further_axes_and_has_one_scale():
     assert bar.get_ylim() == pytest.approx((loss[:, :, 0].min(), loss[:, :, 0].max()))
 
 
+def test_ticks_name_values_that_a_reader_can_use():
+    result = made(np.ones((2, 3, 1)), kind=["a", "b"], momentum=[0.0, 0.4, 0.8])
+    ax = ol.plots.heatmap(result).axes[0]
+    ticks = [[tick.get_text() for tick in x] for x in (ax.get_xticklabels(), ax.get_yticklabels())]
+    assert ticks == [["a", "b"], ["0", "0.4", "0.8"]]
+    ax = ol.plots.panels()[1][0]
+    ax.plot([0.015, 0.12], [1, 2])
+    ol.plots.label(ax, "", "", "", log="x")
+    assert {"0.02", "0.05", "0.1"} <= {tick.get_text() for tick in ax.get_xticklabels()}
+
+
 def test_paths_follow_the_recurrence_to_where_each_run_stopped(valley):
     problem, result = valley
     ax = render(ol.plots.paths(result, problem, seed=3)).axes[0]

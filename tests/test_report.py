@@ -23,6 +23,8 @@ def saved(tmp_path_factory):
     ol.results.save(folder, "tree", ol.results.combine(**parts))
     space = {"learning_rate": ol.Log(1e-3, 10)}
     ol.results.save(folder, "found", ol.tune(problem, ol.sgd, space, seeds=3, steps=40))
+    for own in ("config.json", "config.png"):
+        (folder / own).write_text('{"not": "ours"}')
     return folder
 
 

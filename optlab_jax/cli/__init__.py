@@ -1,7 +1,9 @@
 """The `optlab` command. Nothing here imports JAX before a command needs it."""
 
+import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import tyro
 
@@ -9,7 +11,7 @@ from optlab_jax.cli import experiments, flags, own, terminal
 from optlab_jax.cli.errors import USER_ERRORS, complain
 
 
-def _report(folder: tyro.conf.Positional[str]) -> None:
+def _report(folder: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FOLDER")]) -> None:
     """Write FOLDER/report.html from the results saved there.
 
     Example: optlab report results
@@ -25,6 +27,9 @@ def _report(folder: tyro.conf.Positional[str]) -> None:
 def main(args: Sequence[str] | None = None) -> int:
     terminal.tolerate_encoding()
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if args == ["--version"]:
+        print(f"optlab_jax {importlib.metadata.version('optlab-jax')}")
+        return 0
     args, sizes = experiments.split_sizes(args)
     commands: dict[str, Callable[..., int | None]] = {
         "list": experiments.list_all,

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -72,7 +72,11 @@ def _run(name: str, module: ModuleType, sizes: Any, folder: Path) -> bool:
 
 
 def runner(size_args: list[str]) -> Callable[..., int]:
-    def run(name: tyro.conf.Positional[str], quick: bool = False, out: str = "results") -> int:
+    def run(
+        name: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="NAME")],
+        quick: bool = False,
+        out: str = "results",
+    ) -> int:
         """Run an experiment, print its claims, and save NAME.nc, NAME.png and NAME.json.
 
         Example: optlab run condition_number --quick --seeds 64
@@ -91,14 +95,16 @@ def runner(size_args: list[str]) -> Callable[..., int]:
         if name not in (*_names(), "all"):
             known = checks.choices(name, [*_names(), "all"])
             raise ValueError(f"There is no experiment {name!r}. {known}")
-        failed = []
-        for each in _names() if name == "all" else [name]:
+        chosen = {}
+        for each in _names() if name == "all" else [name]:  # a wrong size is refused before any run
             module = importlib.import_module(f"{_PACKAGE}.{each}")
             default = module.QUICK if quick else module.Sizes()
             args = flags.gathered(size_args, module.Sizes)
             sizes = tyro.cli(module.Sizes, default=default, args=args, prog=f"optlab run {each}")
-            folder = files.writable_folder(out)
-            caching.turn_on()
+            chosen[each] = module, sizes
+        folder, failed = files.writable_folder(out), []
+        caching.turn_on()
+        for each, (module, sizes) in chosen.items():
             try:
                 if not _run(each, module, sizes, folder):
                     failed.append(f"{each} (a claim fails)")

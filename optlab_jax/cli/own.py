@@ -1,13 +1,17 @@
 """The commands on a user's own problem or optimizer. They import JAX only once they run."""
 
+from typing import Annotated
+
 import tyro
 
 import optlab_jax as ol
 from optlab_jax.cli import saving
 
+Target = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE.py:NAME")]
+
 
 def sweep(
-    target: tyro.conf.Positional[str],
+    target: Target,
     optimizers: tuple[str, ...] = ("adam",),
     axes: list[str] | None = None,
     seeds: float = 8,
@@ -27,10 +31,9 @@ def sweep(
     Example: optlab sweep model.py:problem --axes learning_rate=log:1e-4:1e-1:7 b1=0.5,0.9
 
     Args:
-        target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
+        target: a Problem in your file, or a function that makes one.
         optimizers: sgd, rmsprop, adam, adamw, optax.NAME, optax.contrib.NAME or FILE.py:NAME.
-        axes: each is NAME=VALUE, NAME=A,B,C, NAME=log:FIRST:LAST:COUNT or the same with lin
-            or decay.
+        axes: NAME=VALUE, NAME=A,B,C, or NAME=log:FIRST:LAST:COUNT (also lin or decay).
         seeds: how many seeds.
         steps: the most steps that a run takes.
         tol: stop a run when its error has fallen to this share of its start.
@@ -61,8 +64,8 @@ def sweep(
 
 
 def tune(
-    target: tyro.conf.Positional[str],
-    optimizer: str = "adam",
+    target: Target,
+    optimizer: tuple[str, ...] = ("adam",),
     space: list[str] | None = None,
     over: list[str] | None = None,
     settings: list[str] | None = None,
@@ -84,11 +87,13 @@ def tune(
 
     Example: optlab tune model.py:problem --space learning_rate=log:1e-4:1 b1=decay:0.5:0.99
 
+    By default sgd has momentum 0.9 and searches rates from 1e-4 to 1, our others from 1e-5 to 0.1,
+    and any other that needs a rate from 1e-5 to 1.
+
     Args:
-        target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
+        target: a Problem in your file, or a function that makes one.
         optimizer: sgd, rmsprop, adam, adamw, optax.NAME, optax.contrib.NAME or FILE.py:NAME.
-        space: each is a range, NAME=log:LOW:HIGH or the same with lin or decay; choices,
-            NAME=A,B,C; or NAME=VALUE. The rate has a range by default, and sgd has momentum 0.9.
+        space: NAME=log:LOW:HIGH (also lin or decay), NAME=A,B,C or NAME=VALUE.
         over: axes, as for sweep, that are not searched: each point gets its own best setting.
         settings: NAME=VALUE for each other argument, if NAME is a function.
         seeds: how many seeds are reported.
@@ -110,7 +115,9 @@ def tune(
 
     preparing.precision(float64)
     grid = parsing.axes(over or ())
-    which, *words = optimizer.split() or [""]  # as `compare` takes it
+    which, *words = " ".join(optimizer).split() or [""]  # as `compare` takes it
+    if other := next((word for word in words if "=" not in word), None):
+        raise ValueError(f"`tune` takes one optimizer. For {which} and {other}, use `compare`.")
     factory, ranges = preparing.search(which, [*words, *(space or ())], grid)
     problem = preparing.problem(target, settings, grid, ranges)
     destination = preparing.destination(out, name, target, "tune")
@@ -125,7 +132,7 @@ def tune(
 
 
 def compare(
-    target: tyro.conf.Positional[str],
+    target: Target,
     optimizers: tuple[str, ...] = ("sgd", "adam"),
     over: list[str] | None = None,
     settings: list[str] | None = None,
@@ -149,10 +156,8 @@ def compare(
     Example: optlab compare model.py:problem --optimizers sgd adam learning_rate=log:1e-4:0.1
 
     Args:
-        target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
-        optimizers: each is a name and then its space, both as for tune. By default sgd has
-            momentum 0.9 and searches rates from 1e-4 to 1, our others from 1e-5 to 0.1,
-            and any other that needs a rate from 1e-5 to 1.
+        target: a Problem in your file, or a function that makes one.
+        optimizers: each is a name and then its space, both as for tune, with the same defaults.
         over: axes, as for sweep, that are not searched: each point gets its own comparison.
         settings: NAME=VALUE for each other argument, if NAME is a function.
         seeds: how many seeds are reported.
@@ -191,7 +196,7 @@ def compare(
 
 
 def check(
-    optimizer: tyro.conf.Positional[str],
+    optimizer: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OPTIMIZER")],
     space: list[str] | None = None,
     out: str = "results",
     name: str | None = None,
@@ -219,7 +224,7 @@ def check(
 
 
 def diagnose(
-    target: tyro.conf.Positional[str],
+    target: Target,
     settings: list[str] | None = None,
     seed: int = 0,
     float64: bool = False,
@@ -229,7 +234,7 @@ def diagnose(
     Example: optlab diagnose model.py:problem
 
     Args:
-        target: FILE.py:NAME, where NAME is a Problem or a function that makes one.
+        target: a Problem in your file, or a function that makes one.
         settings: NAME=VALUE for each argument, if NAME is a function.
         seed: fixes the start and the minibatches.
         float64: compute in float64.

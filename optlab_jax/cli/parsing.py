@@ -5,7 +5,6 @@ import functools
 import re
 import runpy
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import optax
 
 from optlab_jax import checks, optimizers
 from optlab_jax.analysis import spaces
+from optlab_jax.cli.errors import USERS_MODULE
 from optlab_jax.problems.base import Problem
 
 type Value = int | float | bool | str | None
@@ -36,15 +36,20 @@ def _names_in(path: Path) -> dict[str, Any]:
     if not path.is_file():
         nearby = sorted(path.parent.glob("*.py"))
         raise FileNotFoundError(f"There is no file {path}. {checks.choices(path, nearby)}")
-    sys.path.insert(0, str(path.resolve().parent))  # as `python FILE.py` would
+    # As `python FILE.py` would: a script that reads its own options must not find ours.
+    sys.path.insert(0, str(path.resolve().parent))
+    ours, sys.argv = sys.argv, [str(path)]
     try:
-        return runpy.run_path(str(path))
+        return runpy.run_path(str(path), run_name=USERS_MODULE)
+    except SystemExit as error:
+        raise ValueError(
+            "The file exits while it is read. Put what it does as a script under"
+            ' `if __name__ == "__main__":`.'
+        ) from error
     except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise ValueError(f"{where}: {type(error).__name__}: {error}") from error
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+    finally:
+        sys.argv = ours
 
 
 def _from_file(target: str, kind: type) -> Any:
@@ -57,8 +62,7 @@ def _from_file(target: str, kind: type) -> Any:
     own = (
         k
         for k, v in names.items()
-        if isinstance(v, kind)
-        or (callable(v) and getattr(v, "__module__", "") == names["__name__"])
+        if isinstance(v, kind) or (callable(v) and getattr(v, "__module__", "") == USERS_MODULE)
     )
     raise ValueError(
         f"Write FILE.py:NAME, where NAME is a {kind.__name__} or makes one; {name!r} in {file} is"
@@ -72,8 +76,13 @@ def problem(target: str) -> Any:
 
 def optimizer(name: str) -> Any:
     """One of ours, `optax.NAME`, `optax.contrib.NAME`, or FILE.py:NAME."""
-    if name in _OPTIMIZERS:
-        return getattr(optimizers, name)
+    if (own := name.removeprefix("ol.")) in _OPTIMIZERS:
+        return getattr(optimizers, own)
+    if ".py:" not in name and re.search("[=,]", name):
+        raise ValueError(
+            f"{name!r} is no optimizer. Part optimizers by blanks. Their settings go in --axes for"
+            " a sweep, and otherwise after their name."
+        )
     if ":" in name:
         return _from_file(name, optax.GradientTransformation)
     module, _, last = name.rpartition(".")

@@ -82,4 +82,4 @@ def searches(
 
 def destination(out: str, name: str | None, target: str, command: str) -> tuple[Path, str]:
     name = results.plain_name(name or f"{target.rpartition(':')[2]}_{command}")
-    return files.writable_folder(out), name
+    return files.writable_folder(out), name.removesuffix(".nc")

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -49,6 +50,7 @@ _WORDS = {
 }
 MARKS = ("runs failed", "stopped early", "chosen")  # in a legend, after the lines
 _LONGEST = 7  # lines of a legend inside its panel
+_NARROW = 5, 50  # spans of a logarithmic axis on which powers of ten are too few for its ticks
 _WIDEST = 40  # characters in a line of a title or a legend
 
 
@@ -142,6 +144,12 @@ def label(ax: Axes, title: str, x: str, y: str, log: str = "", **legend: Any) ->
     ax.set(xlabel=x, ylabel=y, **{f"{axis}scale": "log" for axis in log})
     if "x" in log:
         ax.tick_params(axis="x", which="minor", labelbottom=False)  # they would overlap
+    for axis in (getattr(ax, f"{direction}axis") for direction in log):
+        low, high = sorted(axis.get_view_interval())
+        if ax.has_data() and _NARROW[0] < high / low < _NARROW[1]:
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(ticker.NullFormatter())
     ax.set_title(title, loc="left", fontsize=10, fontweight="bold")
     if ax.get_legend_handles_labels()[0]:
         ax.legend(**{"frameon": False, "fontsize": 8, "handlelength": 3} | legend)

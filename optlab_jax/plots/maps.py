@@ -75,6 +75,8 @@ def _cells(
         image[row, column] = paint
         ax.pcolormesh(scales.edges(ax, "x", xs), scales.edges(ax, "y", ys), image, rasterized=True)
         ax.grid(False)
+        scales.name_cells(ax, "x", xs)
+        scales.name_cells(ax, "y", ys)
         size = min(6.0, 120 / max(len(xs), len(ys)))
     else:
         size = min(5.0, 80 / len(x) ** 0.5)

@@ -116,6 +116,14 @@ def place(
     return values.astype(float)
 
 
+def name_cells(ax: Axes, direction: Direction, centres: np.ndarray) -> None:
+    """A tick for each of a few cells. Round ones would name values that no run had, or can have."""
+    axis = getattr(ax, f"{direction}axis")
+    if len(centres) <= _MOST_TICKS and axis.get_ticklocs().tolist() != centres.tolist():
+        axis.set_ticks(centres, [looks.shortly(centre) for centre in centres.tolist()])
+        axis.set_minor_locator(ticker.NullLocator())
+
+
 def edges(ax: Axes, direction: Direction, centres: np.ndarray) -> np.ndarray:
     """The borders of cells around sorted `centres`, halfway between them on the axis's scale."""
     scale = getattr(ax, f"{direction}axis").get_transform()

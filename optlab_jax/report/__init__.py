@@ -99,12 +99,18 @@ def _sections(path: Path, name: str, result: results.Result) -> Iterator[Section
     yield {"file": path.name, "settings": settings, **_section(path, name, data)}
 
 
+def _holds_claims(path: Path) -> bool:
+    try:
+        return bool(results.load_claims(path))
+    except ValueError:  # a file of the user's own
+        return False
+
+
 def write(folder: str | os.PathLike[str]) -> Path:
     """Write `report.html` in `folder`, from every result there, and return its path."""
     folder = Path(folder).expanduser()
-    # Claims beside a figure stand for a result even if its .nc has gone, which is then an error.
-    claims = (path for path in folder.glob("*.json") if path.with_suffix(".png").exists())
-    orphans = (path.with_suffix(".nc") for path in claims)
+    # Claims stand for a result even if its .nc has gone, which is then an error.
+    orphans = (path.with_suffix(".nc") for path in folder.glob("*.json") if _holds_claims(path))
     loaded = {path: results.load(path) for path in sorted({*folder.glob("*.nc"), *orphans})}
     ours = [(path, result) for path, result in loaded.items() if "format_version" in result.attrs]
     if not ours:

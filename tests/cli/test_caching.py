@@ -14,10 +14,9 @@ from helpers import output_of
 
 from optlab_jax.cli import caching
 
-# A problem whose data, callback and constant come from the environment.
 MODEL = """
-import json, os, jax, numpy as np, optlab_jax as ol
-data, called, constant = json.loads(os.environ["NUMBERS"])
+import jax, numpy as np, optlab_jax as ol
+data, called, constant = 1, 2, 3
 def problem(dim=3):
     target = np.full(dim, data, np.float32)
     def told(w):
@@ -48,12 +47,11 @@ def no_cache():
     """These tests say for themselves where the cache is."""
 
 
-def misses(folder, numbers, *lines):
+def misses(folder, *lines):
     """Run the commands in one new process. For each, how many programs it had to compile."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("JAX_") and "CACHE" in name]:
             patch.delenv(name)
-        patch.setenv("NUMBERS", json.dumps(numbers))
         out = output_of(COUNTING, *lines, cwd=folder)
     counts = [json.loads(x.removeprefix("counts")) for x in out.splitlines() if x[:6] == "counts"]
     assert all(asked for asked, _ in counts)
@@ -64,25 +62,32 @@ def misses(folder, numbers, *lines):
 def warm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     (folder / "model.py").write_text(MODEL)
-    assert min(misses(folder, [1, 2, 3], SWEEP, COMPARE, EXPERIMENT)) > 0
+    assert min(misses(folder, SWEEP, COMPARE, EXPERIMENT)) > 0
     return folder
 
 
-def test_a_second_run_compiles_nothing_and_gives_the_same_bits(warm):
-    assert misses(warm, [1, 2, 3], SWEEP, COMPARE, EXPERIMENT) == [0, 0, 0]
+@pytest.fixture(scope="module")
+def second(warm):
+    """The misses of a second process. Other problems come first, so that the disk serves them."""
+    lines = {}
+    for name, numbers in (("data", "4, 5, 3"), ("constant", "4, 5, 13")):
+        (warm / f"{name}.py").write_text(MODEL.replace("1, 2, 3", numbers))
+        lines[name] = SWEEP.replace("model.py", f"{name}.py") + f" --name {name}"
+    lines |= {line: line for line in (SWEEP, COMPARE, EXPERIMENT)}
+    return dict(zip(lines, misses(warm, *lines.values()), strict=True))
+
+
+def test_a_second_run_compiles_nothing_and_gives_the_same_bits(warm, second):
+    assert second[SWEEP] == second[COMPARE] == second[EXPERIMENT] == 0
     for name in ("problem_compare", "momentum_gain"):
-        first, second = (warm / f"results/{path}.nc" for path in (f"earlier/{name}-1", name))
-        xr.testing.assert_equal(xr.load_datatree(first), xr.load_datatree(second))
+        then, now = (warm / f"results/{path}.nc" for path in (f"earlier/{name}-1", name))
+        xr.testing.assert_equal(xr.load_datatree(then), xr.load_datatree(now))
 
 
-def test_another_problem_gets_its_own_data_callback_and_constant(warm, tmp_path):
-    folder = shutil.copytree(warm, tmp_path / "copy")
-    (folder / "other.py").write_text(MODEL.replace("+ constant", "+ constant + 10"))
-    other = SWEEP.replace("model.py", "other.py") + " --name other"
-    same, changed = misses(folder, [4, 5, 3], SWEEP, other)
-    assert same == 0 and changed > 0
-    for name, loss in (("problem_sweep", 3), ("other", 13)):
-        run = xr.load_dataset(folder / f"results/{name}.nc").squeeze()
+def test_another_problem_gets_its_own_data_callback_and_constant(warm, second):
+    assert second["data"] == 0 and second["constant"] > 0
+    for name, loss in (("data", 3), ("constant", 13)):
+        run = xr.load_dataset(warm / f"results/{name}.nc").squeeze()
         np.testing.assert_allclose([run["mean"], run.told, run.final_loss], [4, 5, loss], 1e-6)
 
 

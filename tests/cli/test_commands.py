@@ -12,11 +12,14 @@ import optlab_jax as ol
 from optlab_jax.cli import experiments, flags, main, parsing, preparing
 
 MODEL = """
-import optax, optlab_jax as ol
+import argparse, optax, optlab_jax as ol
 def bowl(kappa=10.0):
     return ol.problems.quadratic(kappa, 4)
 ready = bowl()
 mine = optax.sgd(0.1)
+def misshapen():
+    return ol.Problem(ready.init, lambda w, key: w @ w[1:])
+argparse.ArgumentParser().parse_args()
 """
 
 
@@ -25,6 +28,7 @@ def optlab(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "broken.py").write_text("x = 1\nnot_defined\n")
+    (tmp_path / "script.py").write_text("raise SystemExit")
 
     def run(line, *more):
         return main([*line.split(), *more]), *capsys.readouterr()
@@ -37,6 +41,7 @@ def test_list_and_help_start_without_jax():
         import sys
         from optlab_jax.cli import main
         main(["list"])
+        main(["--version"])
         for command in ("run", "sweep", "tune", "compare", "check", "diagnose", "report"):
             try:
                 main([command, "--help"])
@@ -46,13 +51,14 @@ def test_list_and_help_start_without_jax():
     """
     out = output_of(code)
     assert all(name in out for name in NAMES) and out.count("Example:") == 7
+    assert f"optlab_jax {ol.results.versions()['optlab_jax_version']}" in out
 
 
 def test_the_main_job(optlab, tmp_path):
-    status, out, _ = optlab("run condition_number --seeds 40 --quick --out here")
-    assert status == 0 and "heavy_ball: slope" in out
+    status, out, _ = optlab("run condition_number --seeds 72 --quick --out here")
+    assert status == 0 and "slope of log steps" in out
     result = xr.load_dataset(tmp_path / "here/condition_number.nc")
-    assert dict(result.steps.sizes) == {"optimizer": 4, "kappa": 17, "seed": 40}
+    assert dict(result.steps.sizes) == {"optimizer": 4, "kappa": 17, "seed": 72}
     assert result.final_loss.dtype == np.float64
     assert all(
         claim["holds"]
@@ -62,16 +68,22 @@ def test_the_main_job(optlab, tmp_path):
 
 
 def test_one_failing_experiment_does_not_stop_the_others(optlab, tmp_path, monkeypatch):
-    monkeypatch.setattr(experiments, "_names", lambda: ("momentum_gain", "condition_number"))
-    monkeypatch.setattr(momentum_gain, "run", lambda sizes: 1 / 0)
+    monkeypatch.setattr(experiments, "_names", lambda: ("generalization", "momentum_gain"))
+    monkeypatch.setattr(generalization, "run", lambda sizes: 1 / 0)
     status, out, _ = optlab("run all --quick")
-    assert status == 1 and "Failed: momentum_gain" in out
-    assert (tmp_path / "results/condition_number.nc").exists()
+    assert status == 1 and "Failed: generalization\n" in out
+    assert (tmp_path / "results/momentum_gain.nc").exists()
+
+
+def test_a_size_that_a_later_experiment_lacks_is_refused_before_any_runs(optlab, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        optlab("run all --quick --kappas 3")
+    assert not (tmp_path / "results").exists()
 
 
 def test_sweep(optlab, tmp_path):
     status, out, _ = optlab(
-        "sweep model.py:bowl --optimizers sgd optax.adam model.py:mine --steps 1e2 --tol 1e-2"
+        "sweep model.py:bowl --optimizers ol.sgd optax.adam model.py:mine --steps 1e2 --tol 1e-2"
         " --axes learning_rate=log:1e-3:1e-1:3 kappa=2,5.5 nesterov=false --store kept"
     )
     result = xr.load_dataset(tmp_path / "results/bowl_sweep.nc")
@@ -104,7 +116,7 @@ def test_what_is_typed(text, values):
 
 def test_tune_finds_the_rate_of_theory_at_each_point(optlab, tmp_path):
     status, out, _ = optlab(
-        "tune model.py:bowl --optimizer sgd --space momentum=0 learning_rate=log:1e-3:2"
+        "tune model.py:bowl --optimizer sgd momentum=0 --space learning_rate=log:1e-3:2"
         " --over kappa=10,30 --tol 1e-4 --seeds 4 --budget 12"
     )
     found = xr.load_dataset(tmp_path / "results/bowl_tune.nc")
@@ -150,9 +162,14 @@ def test_compare_diagnose_and_report(optlab, tmp_path):
         ("run condition_number --out model.py/x", "Cannot write to the folder"),
         ("run condition_number --seeds 0", "`seeds`"),
         ("sweep modl.py:bowl", "Did you mean 'model.py'"),
-        ("sweep model.py:bowel", "The choices are: bowl, ready."),
+        ("sweep model.py:bowel", "The choices are: bowl, ready, misshapen."),
         ("sweep model.py", "FILE.py:NAME"),
         ("sweep broken.py:x", "line 2: NameError"),
+        ("sweep script.py:x", "script.py, line 1: The file exits"),
+        ("tune model.py:misshapen", "model.py, line 8: "),
+        ("sweep model.py:ready --optimizers sgd,adam", "Part optimizers by blanks"),
+        ("sweep model.py:ready --optimizers sgd momentum=0.9", "go in --axes"),
+        ("tune model.py:ready --optimizer sgd ol.adam", "use `compare`"),
         ("sweep model.py:ready --optimizers adm", "Did you mean 'adam'"),
         ("sweep model.py:ready --optimizers optax.muon", "Did you mean 'optax."),
         ("sweep model.py:ready --axes b1=0.5 --axes b1=0.9", "each axis once"),
