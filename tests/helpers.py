@@ -98,8 +98,8 @@ def assert_same(run, expected):
         assert run.final_loss.item() == pytest.approx(float(final), rel=1e-7)
 
 
-def use_layout(monkeypatch, points, seeds, tiles=1, slots=1):
-    layout = plan.Layout(points, seeds, tiles, slots, alone=False)
+def use_layout(monkeypatch, points, seeds, tiles=1, slots=1, packed=False):
+    layout = plan.Layout(points, seeds, tiles, slots, alone=False, packed=packed)
     monkeypatch.setattr(plan, "choose", lambda *_: layout)
 
 

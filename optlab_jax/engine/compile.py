@@ -44,9 +44,10 @@ class Program(NamedTuple):
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
-def _over_rows(function: OfOneRun, tiles: int, points: int, seeds: int) -> Callable[..., Tree]:
+def _over_rows(function: OfOneRun, layout: Layout) -> Callable[..., Tree]:
     """A loop over tiles, each of them vmapped over its points and over its seeds."""
-    lanes = {name: size for name, size in (("point", points), ("seed", seeds)) if size > 1}
+    tiles, sides = layout.tiles, (("point", layout.points), ("seed", layout.seeds))
+    lanes = {"run" if layout.packed else name: size for name, size in sides if size > 1}
     leading = (*[tiles] * (tiles > 1), *lanes.values())
 
     def batch(constants: Tree, point: Point, seed: jax.Array, own: Tree, shared: Tree) -> Tree:
@@ -54,18 +55,18 @@ def _over_rows(function: OfOneRun, tiles: int, points: int, seeds: int) -> Calla
             return function(tuple(lanes), constants, point, seed, own, shared)
 
         for name, size in reversed(lanes.items()):
-            axes = (0, None, 0) if name == "point" else (None, 0, 0)
+            axes = None if name == "seed" else 0, None if name == "point" else 0, 0
             tile = jax.vmap(tile, axes, axis_name=name, axis_size=size)
 
-        def folded(x: jax.Array, varying: Any = ("point", "seed")) -> jax.Array:
+        def folded(x: jax.Array, alike: str | None = None) -> jax.Array:
             x = x.reshape(*leading, *x.shape[1:])
             return x[
-                *[slice(None)] * (tiles > 1), *(slice(None) if k in varying else 0 for k in lanes)
+                *[slice(None)] * (tiles > 1), *(0 if k == alike else slice(None) for k in lanes)
             ]
 
         args = (
-            {name: folded(x, ["point"]) for name, x in point.items()},
-            folded(seed, ["seed"]),
+            {name: folded(x, "seed") for name, x in point.items()},
+            folded(seed, "point"),
             jax.tree.map(folded, own),
         )
         results = lax.map(lambda x: tile(*x), args) if tiles > 1 else tile(*args)
@@ -74,15 +75,15 @@ def _over_rows(function: OfOneRun, tiles: int, points: int, seeds: int) -> Calla
     return batch
 
 
-def _lower(batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree) -> Lowered:
+def _lower(
+    batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree, packed: bool
+) -> Lowered:
     jaxpr, result = jax.make_jaxpr(batch, return_shape=True)(*args)
     # Without what it does not use, a program is the same for more callers.
     body, used = jaxprs.pruned(jaxprs.opened(jaxpr))
     constants, used = itertools.compress(jaxpr.consts, used), used[len(jaxpr.consts) :]
-    body, leaves = (
-        body.with_consts(list(constants)),
-        list(itertools.compress(jax.tree.leaves(args), used)),
-    )
+    body = cpu.tuned(body.with_consts(list(constants)), place, packed=packed)
+    leaves = list(itertools.compress(jax.tree.leaves(args), used))
     gifts = set(map(id, jax.tree.leaves(donated)))
     jitted = jax.jit(
         lambda *leaves: jaxprs.call(body, *leaves),
@@ -97,11 +98,10 @@ def _lower(batch: Callable[..., Tree], args: Tree, place: Place, donated: Tree) 
 def lower(function: OfOneRun, args: Tree, layout: Layout, place: Place, donated: Tree) -> Lowered:
     """`function` for `args`, which are the shapes of all but its `lanes`."""
     with contextlib.suppress(NotImplementedError):  # vmap has no rule for an operation
-        tiled = _over_rows(function, layout.tiles, layout.points, layout.seeds)
-        lowered = _lower(tiled, args, place, donated)
+        lowered = _lower(_over_rows(function, layout), args, place, donated, layout.packed)
         if layout.width == 1 or not cpu.can_deadlock(lowered.text):
             return lowered
-    return _lower(_over_rows(function, layout.tiles * layout.width, 1, 1), args, place, donated)
+    return _lower(_over_rows(function, layout.singly()), args, place, donated, False)
 
 
 def compiled(lowered: Lowered, options: dict[str, Any], place: Place) -> Program:

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optlab_jax.engine import jaxprs
+from optlab_jax.engine import jaxprs, packing
 from optlab_jax.engine.run import Functions
 from optlab_jax.engine.traced import Traced
 
@@ -32,6 +32,7 @@ class Cost(NamedTuple):
     state_bytes: int
     peak_bytes: int
     vectorises: bool  # whether vmap leaves a run as it is
+    packed_work: float = math.inf  # if it can be packed: of a step and its test, in float32
 
 
 def _size(x: Any) -> int:
@@ -95,7 +96,21 @@ def _vectorises(jaxpr: Jaxpr) -> bool:
     return True
 
 
-def cost_of(functions: Functions[Traced]) -> Cost:
+def _dearer_when_packed(equation: JaxprEqn) -> int:
+    if equation.primitive.name in ("gather", "dynamic_slice"):  # one number at a time, not rows
+        return _RANDOM
+    return 1 + any(x.dtype == "float64" for x in jaxprs.types(equation.outvars))
+
+
+def _packed_work(functions: Iterable[Traced]) -> float:
+    bodies = [function.body for function in functions]
+    if not all(map(packing.can_pack, bodies)):
+        return math.inf
+    each = (pair for body in bodies for pair in jaxprs.equations(body))
+    return sum(n * _work(e) * _dearer_when_packed(e) for e, n in each)
+
+
+def cost_of(functions: Functions[Traced], *, tested: bool) -> Cost:
     step, state = functions.step, jax.tree.leaves(functions.step.result)
     made = len(step.prepare.outvars)
     data = len(step.body.invars) - made - len(state) - 3
@@ -118,4 +133,5 @@ def cost_of(functions: Functions[Traced]) -> Cost:
         state_bytes=size_in_bytes(state) + 32,
         peak_bytes=max(values) + 3 * size_in_bytes(state) + 32,
         vectorises=all(_vectorises(j) for f in functions for j in (f.prepare, f.body)),
+        packed_work=_packed_work([step, *[functions.deploy, functions.error] * tested]),
     )

@@ -1,4 +1,4 @@
-"""All that is particular to XLA on a CPU: its options, three rewrites, and a deadlock.
+"""All that is particular to XLA on a CPU: its options, its rewrites, and a deadlock.
 
 None is less exact than plain `jit`. With OPTLAB_CPU_TUNING=0 in the environment, all that serves
 speed alone is off. What keeps a convolution exact, and what avoids the deadlock, stay.
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optlab_jax.engine import jaxprs
+from optlab_jax.engine import jaxprs, packing, threefry
 
 _SHORT_SUM, _SHORT_ROW = 256, 8  # terms
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
@@ -28,7 +28,7 @@ def _is_on() -> bool:
     return os.environ.get("OPTLAB_CPU_TUNING") != "0"
 
 
-def options(jaxpr: Jaxpr, *, alone: bool, brief: bool) -> dict[str, Any]:
+def options(jaxpr: Jaxpr, *, alone: bool, brief: bool, packed: bool) -> dict[str, Any]:
     """For a program that may be `alone` on the cores, and may run for less than it compiles."""
     if not _is_on():
         return {}
@@ -39,7 +39,7 @@ def options(jaxpr: Jaxpr, *, alone: bool, brief: bool) -> dict[str, Any]:
         chosen["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         # On one thread, a convolution adds in an order that loses more digits.
         chosen["xla_cpu_multi_thread_eigen"] = "conv_general_dilated" in jaxprs.primitives(jaxpr)
-    if _has_short_rows(jaxpr):  # the library is slow for each row, however short
+    if packed or _has_short_rows(jaxpr):  # the library is slow for each row, however short
         chosen["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return chosen
 
@@ -55,6 +55,14 @@ def _has_short_rows(jaxpr: Jaxpr) -> bool:
                 return False
             found |= terms > 1 and x.shape[-1] < _SHORT_ROW
     return found
+
+
+def tuned(jaxpr: Jaxpr, place: object, *, packed: bool) -> Jaxpr:
+    """A batch's whole program, with faster random numbers, and its runs `packed` if asked."""
+    if getattr(place, "platform", None) != "cpu" or not _is_on():  # a mesh has rules of its own
+        return jaxpr
+    jaxpr = jaxprs.rewritten(jaxpr, threefry.rule)
+    return jaxprs.rewritten(jaxpr, packing.rule) if packed else jaxpr
 
 
 def can_deadlock(text: str) -> bool:

@@ -166,7 +166,8 @@ class Engine:
         if group not in self._jobs:
             left = None if rows is None else plan.extent(rows, shapes[0][1])
             records = self.rules.records(steps)
-            cost, uneven = cost_of(group.functions), self.rules.can_converge
+            uneven = self.rules.can_converge
+            cost = cost_of(group.functions, tested=uneven)
             layout = plan.choose(shapes, cost, self._machine, uneven, records, left)
             runs = sum(map(math.prod, shapes))
             self._jobs[group] = Job(

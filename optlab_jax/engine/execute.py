@@ -18,6 +18,7 @@ from optlab_jax.engine.traced import Tree
 from optlab_jax.problems.base import is_key
 
 CALL_SECONDS = 1.0  # for which Ctrl-C may wait; a call of a large model first takes 30 ms or so
+_SHORTEST_CALL = 0.01  # as a share of that
 
 
 class Batch(NamedTuple):
@@ -79,10 +80,8 @@ class _Runs:
 
     def __init__(self, batch: Batch, job: Job, compiler: Compiler, place: Place) -> None:
         self._batch, self._job, self._compiler, self._place = batch, job, compiler, place
-        lanes, real = batch.lanes, job.goal.tol.dtype
-        self._point = {name: values[lanes].astype(real) for name, values in batch.point.items()}
-        self._seeds, self._steps = batch.seeds[lanes].astype(np.uint32), batch.steps[lanes]
-        self._own = np.unique(lanes, return_index=True)[1]  # a lane for each row
+        self._goal = job.goal
+        self._seat(batch.lanes)
         self._histories = {
             history_name(name): np.full(
                 (len(batch.rows), len(batch.recorded), *x.shape), np.nan, x.dtype
@@ -93,14 +92,23 @@ class _Runs:
         self.t, self._records, self.last = 0, 0, int(batch.steps.max())
         self._final: Any = None
         if (checkpoint := batch.checkpoint) is None or checkpoint.states is None:
-            self.state = self._call("begin", self._call("start"), job.goal)
+            self.state = self._call("begin", self._call("start"), self._goal)
         else:
-            shapes = stacked(job.state, place, len(lanes))
-            self.state = states.unpacked(checkpoint.states[lanes], shapes)
+            self._load(checkpoint.states[batch.lanes])
             self.t = int(checkpoint.reached[0])
             self._records = int(np.searchsorted(batch.recorded, self.t, "right"))
             for name, history in self._histories.items():
                 history[:, : self._records] = checkpoint.columns[name][:, : self._records]
+
+    def _seat(self, lanes: np.ndarray) -> None:
+        """Put these of the batch's rows in its lanes."""
+        batch, real, self._lanes = self._batch, self._goal.tol.dtype, lanes
+        self._point = {name: values[lanes].astype(real) for name, values in batch.point.items()}
+        self._seeds, self._steps = batch.seeds[lanes].astype(np.uint32), batch.steps[lanes]
+        self._own = np.unique(lanes, return_index=True)[1]  # a lane for each row
+
+    def _load(self, rows: np.ndarray) -> None:
+        self.state = states.from_bytes(rows, stacked(self._job.state, self._place, len(rows)))
 
     def _call(self, name: str, own: Tree = (), *shared: Tree) -> Tree:
         program = self._compiler.program(name, self._job, self._place).result()
@@ -114,22 +122,44 @@ class _Runs:
     def _by_tile(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(self._job.layout.tiles, -1).max(axis=1)
 
+    def _moving(self) -> np.ndarray:
+        status, step = np.array(self.state.status), np.array(self.state.step)
+        return (status == run.RUNNING) & (step < self._steps)
+
+    def _gather(self) -> None:
+        """Move the runs that go on into as few tiles as hold them, if that frees a tenth."""
+        moving = self._moving()
+        if math.ceil(moving.sum() / self._job.layout.width) < 0.9 * self._by_tile(moving).sum():
+            order = np.argsort(~moving, kind="stable")
+            self._load(states.to_bytes(self.state, order))
+            self._seat(self._lanes[order])
+
+    def _next(self, pace: _Pace) -> tuple[int, np.ndarray]:
+        """The step at which the next call ends, and those of its records."""
+        layout, until = self._job.layout, self.last
+        due = self._batch.recorded[self._records : self._records + layout.slots]
+        if not (tiles := int(self._by_tile(self._moving()).sum())):
+            due = due[due <= self.t]
+        else:
+            steps = pace.steps(tiles)
+            if layout.packed and tiles > 1 and self._job.rules.can_converge:  # to gather again
+                steps = min(steps, max(1, self.t // 2, int(steps * _SHORTEST_CALL)))
+            until = min(until, self.t + steps)
+            due = due[due <= until]
+        return int(due[-1]) if len(due) == layout.slots else until, due
+
     def advance(self, pace: _Pace) -> None:
         """One call's worth of steps, and their records."""
         job, slots = self._job, self._job.layout.slots
-        before = np.array(self.state.step)
-        moving = (np.array(self.state.status) == run.RUNNING) & (before < self._steps)
-        due, until = self._batch.recorded[self._records : self._records + slots], self.last
-        if moving.any():
-            until = min(until, self.t + pace.steps(int(self._by_tile(moving).sum())))
-        due = due[due <= (until if moving.any() else self.t)]
-        until = int(due[-1]) if len(due) == slots else until
+        if job.layout.packed:
+            self._gather()
+        until, due = self._next(pace)
         ends = np.pad(due, (0, slots - len(due)), constant_values=until).astype(np.int32)
 
         self._compiler.program("advance", job, self._place).result()
-        began = time.perf_counter()
+        before, began = np.array(self.state.step), time.perf_counter()
         own = self.state, self._steps
-        self.state, path = self._call("advance", own, job.goal, np.int32(self.t), ends)
+        self.state, path = self._call("advance", own, self._goal, np.int32(self.t), ends)
         taken = int(self._by_tile(np.array(self.state.step) - before).sum())
         pace.note(time.perf_counter() - began, taken)
 
@@ -176,7 +206,9 @@ class _Runs:
             loss = found["values"]["final_loss"]
             judged = verdicts.verdicts(state, found, loss, self._job.rules, self._near_start)
             columns |= found["values"] | judged
-        kept = states.packed(self.state, self._own) if batch.keep_state or not self.ended else None
+        kept = (
+            states.to_bytes(self.state, self._own) if batch.keep_state or not self.ended else None
+        )
         return Piece(batch.rows, columns, np.minimum(self.t, batch.steps), kept)
 
 

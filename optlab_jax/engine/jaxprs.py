@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -18,8 +19,8 @@ from optlab_jax.problems.base import is_key
 # For an equation, a function of its inputs that computes the same; or None to leave it.
 type Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
-_OPENED = (*_CALLS, "scan", "while", "cond")
+CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
+_OPENED = (*CALLS, "scan", "while", "cond")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -46,6 +47,10 @@ def equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
 
 def primitives(*jaxprs: Jaxpr) -> set[str]:
     return {equation.primitive.name for jaxpr in jaxprs for equation, _ in equations(jaxpr)}
+
+
+def has_while(jaxpr: Jaxpr) -> bool:
+    return any(e.primitive is lax.while_p or any(map(has_while, inner(e))) for e in jaxpr.eqns)
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
@@ -99,9 +104,32 @@ def rewritten(jaxpr: Jaxpr, rule: Rule, within: Sequence[str] | None = None) -> 
 
 def inlined(equation: JaxprEqn) -> Callable[..., Any] | None:
     """A call as what it calls. That drops its rules for derivatives, so take those first."""
-    if equation.primitive.name not in _CALLS:
+    if equation.primitive.name not in CALLS:
         return None
     return functools.partial(call, *inner(equation))
+
+
+def loop(how: dict[str, Any], evaluate: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    """The `while` that has these parameters. `evaluate` stands for `call`."""
+    i, j = how["cond_nconsts"], how["cond_nconsts"] + how["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: evaluate(how["cond_jaxpr"], *args[:i], *carry)[0],
+        lambda carry: evaluate(how["body_jaxpr"], *args[i:j], *carry),
+        list(args[j:]),
+    )
+
+
+def scan(how: dict[str, Any], evaluate: Callable[..., list[Any]], *args: Any, axis: int = 0) -> Any:
+    """Likewise a `scan`, along this `axis`."""
+    fixed, carry, xs = how["ft_in"].update(args).unpack()
+
+    def body(carry: list[Any], x: list[Any]) -> Any:
+        results = evaluate(how["jaxpr"], *fixed, *carry, *x)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {key: how[key] for key in ("length", "reverse", "unroll")}
+    last, ys = lax.scan(body, list(carry), [jnp.moveaxis(x, axis, 0) for x in xs], **options)
+    return last, [jnp.moveaxis(y, 0, axis) for y in ys]
 
 
 def _lifted(equation: JaxprEqn) -> Callable[..., Any] | None:
@@ -110,29 +138,12 @@ def _lifted(equation: JaxprEqn) -> Callable[..., Any] | None:
     if name not in _OPENED or not any(jaxpr.consts for jaxpr in inner(equation)):
         return None
 
-    def scan(*args: Any) -> Any:
-        fixed, carry, xs = how["ft_in"].update(args).unpack()
-
-        def body(carry: list[Any], x: list[Any]) -> Any:
-            results = call(how["jaxpr"], *fixed, *carry, *x)
-            return results[: len(carry)], results[len(carry) :]
-
-        options = {key: how[key] for key in ("length", "reverse", "unroll")}
-        return lax.scan(body, list(carry), list(xs), **options)
-
-    def loop(*args: Any) -> Any:
-        i, j = how["cond_nconsts"], how["cond_nconsts"] + how["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: call(how["cond_jaxpr"], *args[:i], *carry)[0],
-            lambda carry: call(how["body_jaxpr"], *args[i:j], *carry),
-            list(args[j:]),
-        )
-
     def cond(index: jax.Array, *args: Any) -> Any:
         return lax.switch(index, [functools.partial(call, b) for b in how["branches"]], *args)
 
-    rebuilt: dict[str, Callable[..., Any]] = {"scan": scan, "while": loop, "cond": cond}
-    return rebuilt.get(name) or inlined(equation)
+    if name in ("scan", "while"):
+        return functools.partial(scan if name == "scan" else loop, how, call)
+    return cond if name == "cond" else inlined(equation)
 
 
 def hoisted(jaxpr: Jaxpr) -> Jaxpr:
@@ -184,7 +195,7 @@ def digest(*jaxprs: Jaxpr) -> str:
             add(name)
             # A call's other parameters hold names and Python's functions.
             params = sorted(equation.params.items())
-            add(inner(equation) if name in _CALLS else params)
+            add(inner(equation) if name in CALLS else params)
         add_atoms(jaxpr.outvars)
 
     add(jaxprs)

@@ -30,6 +30,6 @@ class Outcome(NamedTuple):
             raise OSError("The store has just lost this run's state. Repeat the call.")
         place = hardware.places(x for f in group.functions for x in f.constants)[0]
         shapes = stacked((group.weights, group.rest), place)
-        weights, (state, opt_state) = states.unpacked(piece.states, shapes)
+        weights, (state, opt_state) = states.from_bytes(piece.states, shapes)
         deployed = optimizing.deployed(weights, opt_state)
         return Trained(weights, opt_state, state, deployed, self.dataset())

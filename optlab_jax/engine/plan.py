@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,15 @@ from optlab_jax.engine.trials import partition
 
 # `python benchmarks/tiles.py` times the other layouts beside the one that these choose.
 _OPERATION = 2000  # on a CPU, the fixed cost of an operation, in additions
+_PACK = 32  # runs: LLVM unrolls a loop over fewer, in place of vectorising it
+_PACKED, _MOST_PACKED = 0.5, 16_000  # the time of packed work, and beyond how much it spills
 _WHOLE_LOOP = 16_000  # a step with less work is compiled as one piece, and that cost is a twentieth
 _REGISTERS = 1000  # one run with less work stays in registers, where it takes a third of the time
 _BATCHED = 1.25  # a library's call takes so much longer for each run under vmap
 _VMAP = 1e5  # what vmap adds to the compiling, spread over a long run's steps
 _CACHE_BYTES = 2**20  # a tile whose state is larger runs slower
 _WAITING = 0.05  # the share of time lost to a tile's slowest run, each time that its runs double
-_BATCHES_A_WORKER = 24  # enough to even out the load
+_BATCHES_A_WORKER, _PACKED_BATCHES = 24, 2  # enough to even out the load
 _BATCH_BYTES, _TILE_BYTES = 2**22, 2**28  # of a batch's states, and of all in a CPU's tile
 _BATCH_WORK = 4e5  # in one step: enough that calling a program costs little
 _MOST_SLOTS = 256
@@ -40,10 +43,15 @@ class Layout:
     tiles: int  # in a batch
     slots: int  # the records that one call can make
     alone: bool  # whether there are cores without a tile
+    packed: bool = False  # whether a tile is any `points` rows, with its runs on the last axis
 
     @property
     def width(self) -> int:
         return self.points * self.seeds
+
+    def singly(self) -> Layout:
+        """The same batch, one run after another."""
+        return Layout(1, 1, self.tiles * self.width, self.slots, self.alone)
 
     def halved(self) -> Layout | None:
         """A layout that takes about half of the memory, if there is one."""
@@ -53,16 +61,29 @@ class Layout:
         return None
 
 
-def _count(tile: Shape, shape: Shape) -> int:
-    return math.ceil(shape[0] / tile[0]) * math.ceil(shape[1] / tile[1])
+class Tile(NamedTuple):
+    points: int
+    seeds: int
+    packed: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.points * self.seeds
 
 
-def _time(tile: Shape, shape: Shape, cost: Cost, machine: Hardware, uneven: bool) -> float:
+def _count(tile: Tile, shape: Shape) -> int:
+    points, seeds = (math.prod(shape), 1) if tile.packed else shape
+    return math.ceil(points / tile.points) * math.ceil(seeds / tile.seeds)
+
+
+def _time(tile: Tile, shape: Shape, cost: Cost, machine: Hardware, uneven: bool) -> float:
     """Of one step of all the runs, in additions."""
-    (points, seeds), width = tile, math.prod(tile)
+    points, seeds, width = tile.points, tile.seeds, tile.width
     rounds = math.ceil(_count(tile, shape) / machine.workers)
     if not machine.is_cpu:  # an accelerator is as fast for many runs as for one, until it is full
         return rounds * (1 + 1e-9 * width)
+    if tile.packed:
+        return rounds * (width * _PACKED * cost.packed_work + _OPERATION * cost.operations // 20)
     spill = math.log2(max(1, width * cost.state_bytes / _CACHE_BYTES))
     shared = seeds * cost.seed_work + points * cost.point_work + cost.data_work
     own, fixed = width * cost.own_work * (1 + 0.2 * spill), _OPERATION * cost.operations
@@ -71,7 +92,7 @@ def _time(tile: Shape, shape: Shape, cost: Cost, machine: Hardware, uneven: bool
     work = own * (1 if cost.self_contained or width == 1 else _BATCHED) + shared + fixed
     # The runs of one point tend to end nearer to each other than those of one seed.
     waiting = _WAITING * math.log2(points * math.sqrt(seeds)) if uneven else 0
-    return rounds * work * (1 + waiting) + _VMAP * (width > 1)
+    return rounds * work * (1 + waiting)
 
 
 def _sides(size: int) -> set[int]:
@@ -86,16 +107,22 @@ def extent(rows: np.ndarray, seeds: int) -> Shape:
     return int(points), int(own)
 
 
-def _tile(shapes: Sequence[Shape], cost: Cost, machine: Hardware, uneven: bool) -> Shape:
+def _tile(shapes: Sequence[Shape], cost: Cost, machine: Hardware, uneven: bool) -> Tile:
     widest = machine.memory // cost.peak_bytes if cost.vectorises else 1
     if machine.is_cpu:  # where vmap makes a convolution twice as slow
         widest = 1 if cost.convolves else min(widest, _TILE_BYTES // cost.peak_bytes)
     sides = (set().union(*map(_sides, sizes)) for sizes in zip(*shapes, strict=True))
-    fitting = [(p, s) for p, s in itertools.product(*sides) if p * s <= max(1, widest)]
-    times = {t: sum(_time(t, shape, cost, machine, uneven) for shape in shapes) for t in fitting}
+    tiles = [Tile(p, s) for p, s in itertools.product(*sides)]
+    tiles += [Tile(_PACK, 1, True)] * (machine.is_cpu and cost.packed_work < _MOST_PACKED)
+    times = {
+        tile: sum(_time(tile, shape, cost, machine, uneven) for shape in shapes)
+        + _VMAP * (machine.is_cpu and tile.width > 1)
+        for tile in tiles
+        if tile.width <= max(1, widest)
+    }
     # Of those that are nearly as fast, the narrowest compiles soonest.
     near = 1.05 * min(times.values()) if machine.is_cpu else min(times.values())
-    return min((t for t in times if times[t] <= near), key=lambda t: (math.prod(t), times[t], t))
+    return min((t for t in times if times[t] <= near), key=lambda t: (t.width, times[t], t))
 
 
 def choose(
@@ -119,12 +146,15 @@ def choose(
         if kept > max(2 * best, whole / 2):
             tile, shapes = thin, [left]
     counts = [_count(tile, shape) for shape in shapes]
-    room = max(1, _BATCH_BYTES // (math.prod(tile) * cost.state_bytes))
+    room = max(1, _BATCH_BYTES // (tile.width * cost.state_bytes))
     slots = max(1, min(records, room, _MOST_SLOTS))
     even = min(counts) // (_BATCHES_A_WORKER * machine.workers)
-    cheap = int(_BATCH_WORK / (math.prod(tile) * cost.own_work))  # the loop takes long to compile
+    cheap = int(_BATCH_WORK / (tile.width * cost.own_work))  # the loop takes long to compile
+    if tile.packed and uneven:  # those that go on are gathered from all of a batch's tiles
+        even = cheap = math.ceil(min(counts) / (_PACKED_BATCHES * machine.workers))
     tiles = max(1, min(even, room // slots, cheap)) if cost.vectorises else 1
-    return Layout(*tile, tiles, slots, max(counts) < machine.workers)
+    alone = max(counts) < machine.workers
+    return Layout(tile.points, tile.seeds, tiles, slots, alone, tile.packed)
 
 
 def _tiles(rows: np.ndarray, layout: Layout) -> np.ndarray:
@@ -136,6 +166,11 @@ def _tiles(rows: np.ndarray, layout: Layout) -> np.ndarray:
 
 def batches(rows: np.ndarray, seeds: int, layout: Layout) -> Iterator[np.ndarray]:
     """These rows, of a table with so many seeds, as the lanes of batches. Some may repeat."""
+    if layout.packed:  # each batch is a sample of all, so that they take equally long
+        tiles = _tiles(rows[:, None], layout)
+        count = -(-len(tiles) // layout.tiles)
+        yield from (np.resize(tiles[i::count], layout.tiles * layout.width) for i in range(count))
+        return
     points, point_of = np.unique(rows // seeds, return_inverse=True)
     wanted = np.zeros((len(points), seeds), bool)
     wanted[point_of, rows % seeds] = True

@@ -130,7 +130,11 @@ class Compiler:
             donated = per_row[2][0] if name == "advance" else ()
             lowered = compile.lower(of_one_run, args, layout, place, donated)
         brief = name != "advance" and is_brief(used.values(), calls)
-        options = cpu.options(lowered.jaxpr, alone=layout.alone, brief=brief) if is_cpu else {}
+        options = (
+            cpu.options(lowered.jaxpr, alone=layout.alone, brief=brief, packed=layout.packed)
+            if is_cpu
+            else {}
+        )
 
         def finish() -> Callable[..., Tree]:
             with surroundings(job, place):
@@ -153,7 +157,11 @@ def surroundings(job: Job, place: Place) -> Iterator[None]:
 def _adapted(function: Traced, program: str, job: Job) -> Traced:
     """A function in the form that suits the hardware."""
     if job.machine.is_cpu:
-        rule = cpu.step_rule if program == "advance" else cpu.convolution_rule
+        rule = (
+            cpu.step_rule
+            if program == "advance" and not job.layout.packed
+            else cpu.convolution_rule
+        )
     elif accelerator.needs_precision(job.rules):
         rule = accelerator.full_precision
     else:

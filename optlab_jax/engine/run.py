@@ -106,6 +106,20 @@ class Run:
             moved = self._test(t + 1, moved, goal) if each else _if_finite(moved)
             return t + 1, self._where(moving(state), moved, state)
 
+        def first_end(end: jax.Array, state: RunState) -> jax.Array:
+            return jnp.minimum(end, self._of_all(jnp.where(moving(state), steps, NEVER)).min())
+
+        def until_one_stops(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+            # Holding the stopped runs still at each step would copy every state. So all move, and
+            # those are put back afterwards.
+            wanted, until = moving(state), first_end(end, state)
+            t, moved = lax.while_loop(
+                lambda x: (x[0] < until) & ~self._in_any(wanted & (x[1].status != RUNNING)),
+                lambda x: (x[0] + 1, self._test(x[0] + 1, self._step(*x), goal)),
+                (t, state),
+            )
+            return t, _select(wanted, moved, state)
+
         def test_then_step(end: jax.Array, t: jax.Array, state: RunState) -> Any:
             # Where the error is the loss, the gradient at the same weights has it for nothing.
             state = _select(state.status == RUNNING, self._test(t, state, goal), state)
@@ -115,8 +129,7 @@ class Run:
             # Weights that overflow stay so, and looking for that at each step would cost a fifth.
             # So look after a stretch of steps, and if one has, take them again one at a time.
             length = jnp.where(t < careful_until, 1, _STRETCH + t // _STRETCH)
-            last = self._of_all(jnp.where(moving(state), steps, NEVER)).min()
-            until = t + jnp.minimum(length, jnp.minimum(end, last) - t)
+            until = t + jnp.minimum(length, first_end(end, state) - t)
             moved = _if_finite(lax.fori_loop(t, until, self._step, state))
             again = (until > t + 1) & self._in_any(moving(state) & (moved.status == NOT_FINITE))
             kept = moving(state) & ~again
@@ -132,6 +145,8 @@ class Run:
 
                 body = functools.partial(test_then_step, end)
                 return _while(untested, body, (t, state), self.block or 1)[1]
+            if self.tested == "each step" and self.lanes and not self.block:
+                return loop(functools.partial(until_one_stops, end), end, t, state)[1]
             if self.tested == "each step" or self.block:
                 return loop(one_step, end, t, state, block=self.block or 1)[1]
             return loop(functools.partial(stretch, end), end, t, state, t)[1]

@@ -10,15 +10,15 @@ from optlab_jax.engine.traced import Tree
 from optlab_jax.problems.base import is_key
 
 
-def packed(states: Tree, lanes: np.ndarray) -> np.ndarray:
+def to_bytes(states: Tree, lanes: np.ndarray) -> np.ndarray:
     """Some of the states that are stacked along the first axis, each leaf after the one before."""
     leaves = (x for x in jax.tree.leaves(states) if x.size)
     rows = np.concatenate([jaxprs.as_bytes(x).reshape(len(x), -1) for x in leaves], axis=1)
     return rows if np.array_equal(lanes, np.arange(len(rows))) else rows[lanes]
 
 
-def unpacked(rows: np.ndarray, shapes: Tree) -> Tree:
-    """The states that `packed` was given, on the device, as `shapes` describes them."""
+def from_bytes(rows: np.ndarray, shapes: Tree) -> Tree:
+    """The states that `to_bytes` was given, on the device, as `shapes` describes them."""
     start = 0
 
     def leaf(like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -46,6 +46,15 @@ def test_batches_hold_each_run_once_in_tiles_of_points_by_seeds(shape, share, pr
     assert layout.width == 1 or layout.width * price.peak_bytes <= CPU.memory
 
 
+@given(shape=st.tuples(st.integers(20, 60), st.integers(20, 300)), uneven=st.booleans())
+def test_many_small_runs_are_packed_and_each_is_in_one_batch(shape, uneven):
+    rows = np.flatnonzero(np.random.default_rng(0).random(shape) < 0.9)
+    layout = plan.choose([shape], cost(50)._replace(packed_work=50), CPU, uneven, 0)
+    batches = list(plan.batches(rows, shape[1], layout))
+    assert layout.packed and {len(x) for x in batches} == {layout.tiles * layout.width}
+    np.testing.assert_array_equal(np.sort(np.concatenate([np.unique(x) for x in batches])), rows)
+
+
 def test_what_is_costly_is_shared():
     by_seed = plan.choose([(64, 64)], cost(seed_work=1e6), CPU, True, 0)
     by_point = plan.choose([(64, 64)], cost(point_work=1e6), CPU, True, 0)

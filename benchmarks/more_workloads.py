@@ -1,0 +1,115 @@
+"""Sweeps of further kinds, some of them through `from_loss`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from workloads import call, cross_entropy, normal, normals, rates, workload
+
+import optlab_jax as ol
+
+
+def own_loss(loss, init, data, batch_size, optimizer, axes, **rest):
+    problem = ol.from_loss(loss, init, data, batch_size=batch_size, sampling="replacement")
+    return {"problem": problem, "optimizer": optimizer, "axes": axes, **rest}
+
+
+@workload
+def dense_quadratic():
+    """A matrix that all runs share, to a tolerance."""
+    basis = np.linalg.qr(normal(40, 40))[0]
+    matrix = basis * np.geomspace(1e-3, 1, 40, dtype=np.float32) @ basis.T
+    return call(
+        lambda key: jax.random.normal(key, (40,)),
+        lambda w, key: 0.5 * w @ matrix @ w,
+        optax.sgd,
+        rates(0.05, 3, 24) | {"momentum": 1 - np.geomspace(0.01, 1, 12)},
+        error=jnp.linalg.norm,
+        seeds=24, steps=10_000, tol=1e-3,
+    )  # fmt: skip
+
+
+@workload
+def softmax_regression():
+    """A linear classifier on small minibatches; two axes."""
+    x = normal(5000, 24)
+    y = (x @ normal(24, 5)).argmax(1).astype(np.int32)
+    return own_loss(
+        lambda p, batch: cross_entropy(batch[0] @ p[0] + p[1], batch[1]).mean(),
+        lambda key: [*normals(key, (24, 5)), jnp.zeros(5)],
+        (x, y), 16,
+        lambda learning_rate, decay: optax.adamw(learning_rate, weight_decay=decay),
+        rates(1e-4, 0.1, 12) | {"decay": np.geomspace(1e-3, 1, 6)},
+        seeds=16, steps=2000,
+    )  # fmt: skip
+
+
+@workload
+def two_rings():
+    """A network of 16 units a layer, on the full batch."""
+    x = normal(96, 2)
+    y = (np.hypot(*x.T) > 1.1).astype(np.float32)
+
+    def loss(p, key):
+        hidden = jnp.tanh(jnp.tanh(x @ p[0] + p[3]) @ p[1] + p[4])
+        return optax.sigmoid_binary_cross_entropy((hidden @ p[2])[:, 0], y).mean()
+
+    def init(key):
+        return [*normals(key, (2, 16), (16, 16), (16, 1)), jnp.zeros(16), jnp.zeros(16)]
+
+    return call(init, loss, optax.adam, rates(1e-4, 1e-2, 10), seeds=50, steps=1000)
+
+
+@workload
+def autoencoder():
+    """Four layers, of widths 8 to 100."""
+    x = np.tanh(normal(4000, 6) @ normal(6, 100))
+
+    def loss(weights, batch):
+        hidden = batch
+        for weight in weights[:-1]:
+            hidden = jax.nn.silu(hidden @ weight)
+        return jnp.mean((hidden @ weights[-1] - batch) ** 2)
+
+    def init(key):
+        return normals(key, (100, 48), (48, 8), (8, 48), (48, 100))
+
+    return own_loss(loss, init, x, 64, optax.nadam, rates(1e-4, 3e-3, 7), seeds=14, steps=1200)
+
+
+@workload
+def noisy_wells():
+    """100 double wells under gradient noise; no matrix."""
+
+    def loss(w, key):
+        return jnp.sum((w**2 - 1) ** 2 + 0.2 * w + w * jax.random.normal(key, w.shape))
+
+    return call(
+        lambda key: jax.random.normal(key, (100,)),
+        loss,
+        lambda learning_rate, b1: optax.adam(learning_rate, b1),
+        rates(1e-4, 1e-2, 15) | {"b1": np.array([0.0, 0.5, 0.9])},
+        seeds=40, steps=4000,
+    )  # fmt: skip
+
+
+@workload
+def pendulum():
+    """Controls of a simulation, through which the gradient goes."""
+
+    def loss(torques, key):
+        def tick(state, torque):
+            angle, speed = state
+            speed += 0.05 * (torque - jnp.sin(angle))
+            return (angle + 0.05 * speed, speed), None
+
+        (angle, speed), _ = jax.lax.scan(tick, (0.0, 0.0), torques)
+        return (angle - 2) ** 2 + speed**2 + 0.01 * jnp.sum(torques**2)
+
+    return call(
+        lambda key: jax.random.normal(key, (60,)),
+        loss,
+        optax.rmsprop,
+        rates(1e-4, 1e-2, 20),
+        seeds=100, steps=1500,
+    )  # fmt: skip
