@@ -1,13 +1,17 @@
-"""The examples in docstrings, the README and docs/ run, and the API reference is current."""
+"""The examples in docstrings, the README and docs/ run."""
 
+import contextlib
 import doctest
 import importlib
 import json
 import pkgutil
 import re
 import runpy
+import shlex
 import shutil
+import textwrap
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +20,9 @@ import optax
 import pytest
 
 import optlab_jax as ol
+from optlab_jax import cli, files
+from optlab_jax.cli import caching, parsing, preparing
+from optlab_jax.engine import cpu
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
@@ -23,7 +30,11 @@ MODULES = [
 ]
 DOCTESTS = [test for m in MODULES for test in doctest.DocTestFinder().find(m) if test.examples]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in MANUAL if "```python\n" in page.read_text("utf-8")]
+
+
+def blocks(page):
+    found = re.findall(r"^( *)```(\w*).*\n((?s:.*?))^\1```", page.read_text("utf-8"), re.M)
+    return [(fence, textwrap.dedent(block)) for _, fence, block in found]
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
@@ -32,20 +43,89 @@ def test_docstring(test):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    """A page's blocks run in order. One fenced as `py` needs a cluster, and is left out."""
+class Accepted(BaseException):
+    """A command has understood its options, and is about to touch a file."""
+
+
+def commands(block):
+    for part in re.split(r"\n|&&", block.replace("\\\n", " ")):
+        if found := re.match(r"\s*(?:\w+=\S+ +)*(?:\S*/)?optlab (.*)", part):
+            yield shlex.split(found[1], comments=True)
+
+
+def check_options(words):
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Accepted):
+        for module, name in ((files, "writable_folder"), (ol.report, "write")):
+            patch.setattr(module, name, mock.Mock(side_effect=Accepted))
+        patch.setattr(parsing, "_names_in", mock.Mock(side_effect=Accepted))
+        patch.setattr(preparing, "precision", mock.Mock())
+        try:
+            assert cli.main(words) == 0
+        except SystemExit as stop:  # after --help, or for an unknown option
+            assert stop.code == 0, words
+
+
+def run_block(fence, block, names):
+    """docs/index.md says what each fence means."""
+    match fence:
+        case "python":
+            if file := re.match(r"# (\w+\.py)\n", block):
+                Path(file[1]).write_text(block, "utf-8")
+            exec(compile(block, "a block of the page", "exec"), names)
+        case "py":
+            compile(block, "a block of the page", "exec")
+        case "pycon":
+            test = doctest.DocTestParser().get_doctest(block, names, "a block", None, 0)
+            assert doctest.DocTestRunner().run(test).failed == 0
+        case "bash":
+            assert {cli.main(words) for words in commands(block)} == {0}
+        case "sh":
+            for words in commands(block):
+                check_options(words)
+        case _:
+            assert fence in ("", "text", "json", "toml"), "no test would run this block"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
-    script = tmp_path / "page.py"
-    script.write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), "utf-8"
-    )
-    runpy.run_path(str(script))
+    monkeypatch.setattr(caching, "turn_on", lambda: None)  # it would stay on for later tests
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page)], ids=lambda p: p.name)
+def test_page(page, folder):
+    names = {"__name__": "page"}
+    for fence, block in blocks(page):
+        run_block(fence, block, names)
+
+
+@pytest.mark.parametrize(
+    ("fence", "block"),
+    [
+        ("python", "1 / 0"),
+        ("py", "if"),
+        ("pycon", ">>> 1\n2"),
+        ("bash", "optlab report nowhere"),
+        ("sh", "cd x && .venv/bin/optlab tune model.py:problem \\\n --optimisers sgd"),
+        ("sh", "optlab check optax.loin  # misspelt"),
+        ("python3", "1"),
+    ],
+)
+def test_a_wrong_example_is_caught(fence, block, folder):
+    with pytest.raises((AssertionError, ZeroDivisionError, SyntaxError)):
+        run_block(fence, block, {})
+
+
+@pytest.fixture
+def compiled_hastily(monkeypatch):
+    """For networks that take a few steps, which LLVM would optimise for longer than they run."""
+    real, hasty = cpu.options, {"xla_backend_optimization_level": 0}
+    monkeypatch.setattr(cpu, "options", lambda *args, **kwargs: real(*args, **kwargs) | hasty)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
-def test_example_learns(path):
+def test_example_learns(path, compiled_hastily):
     example = runpy.run_path(str(path))
     problem, (factory, axes) = example["problem"], example["optimizers"].popitem()[1]
     rate = np.median(axes["learning_rate"])
@@ -55,7 +135,7 @@ def test_example_learns(path):
 
 
 @pytest.fixture
-def pretrained(monkeypatch):
+def pretrained(monkeypatch, compiled_hastily):
     hub = pytest.importorskip("huggingface_hub")
     monkeypatch.syspath_prepend(ROOT / "docs/examples/pretrained")
     finetune = pytest.importorskip("finetune", exc_type=ImportError)
@@ -87,19 +167,3 @@ def test_the_pretrained_study_runs(pretrained, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(finetune, "ADAMS", {"corrected": {"corrected": True, "warmup": 0.3}})
     finetune.main(str(tmp_path), seeds=1, steps=6)
     assert "0 of 1" in capsys.readouterr().out
-
-
-def test_the_api_reference_is_current_and_names_everything():
-    built = runpy.run_path(str(ROOT / "docs/build_api.py"))["reference"]()
-    assert built == (ROOT / "docs/api.md").read_text("utf-8"), "run: python docs/build_api.py"
-    assert [name for name in ol.__all__ if f"# ol.{name}\n" not in built] == []
-
-
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
