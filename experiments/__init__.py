@@ -8,6 +8,8 @@ An experiment's docstring is its question. It has `ANSWER` and `RULES` for the r
 NAMES = (
     "condition_number",
     "momentum_gain",
+    "tuned_momentum",
+    "gradient_noise",
     "scale_invariance",
     "bias_correction",
     "generalization",

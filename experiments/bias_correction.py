@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import xarray as xr
+from flax import linen as nn
+from matplotlib.figure import Figure
 
 import optlab_jax as ol
 
@@ -32,6 +35,8 @@ TOGGLES: dict[str, bool | str] = {
     "first": "first",
     "second": "second",
 }
+CORRECTED = {"True": "both", "False": "neither", "first": "only m", "second": "only v"}
+REMEDIES = ("corrected", "uncorrected", "warmup")
 # For each network, the rate at which it is judged.
 JUDGED_AT = {"deep": 0.015, "shallow": 0.015, "transformer": 0.005}
 TITLES = {
@@ -39,6 +44,7 @@ TITLES = {
     "shallow": "Control: 2 hidden layers",
     "transformer": "Transformer",
 }
+LABELS = {"warmup": "uncorrected, with a warmup"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,55 +59,59 @@ class Sizes:
     """The length of each run. The transformer's is four fifths of it."""
     rates: tuple[float, ...] = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.06)
     """The MLPs' rates, besides 0.015. The transformer's are a third of them."""
+    first_seed: int = 0
+    """Where the seeds start."""
 
 
-QUICK = Sizes(seeds=24, transformer_seeds=0, steps=400, rates=(0.005,))
+QUICK = Sizes(transformer_seeds=0, steps=400, rates=(0.005,))
 
 
 def _constant_gradient() -> xr.Dataset:
     metrics = {
         "m": lambda params, opt_state: optax.tree.get(opt_state, "mu")[0],
         "v": lambda params, opt_state: optax.tree.get(opt_state, "nu")[0],
-        "size": lambda params, opt_state: ol.readings(opt_state)["update_norm"],
+        "w": lambda variables: variables.params[0],
     }
     with jax.enable_x64(True):
-        return ol.sweep(
+        runs = ol.sweep(
             dataclasses.replace(ol.problems.sinusoid(0.0), metrics=metrics),
-            lambda b2, bias_correction: ol.monitor(
-                ol.adam(1.0, b2=b2, bias_correction=bias_correction)
-            ),
+            lambda b2, bias_correction: ol.adam(1.0, b2=b2, bias_correction=bias_correction),
             {"bias_correction": list(TOGGLES.values()), "b2": [0.95, 0.999, 0.9999]},
             seeds=1,
             steps=5000,
             record_every=1,
         )
+    return runs.assign(size_history=runs["w_history"].shift(step=1) - runs["w_history"])
 
 
 def _collapses(
-    model: Any, batch: int, rates: Any, seeds: int, steps: int, warmup: int
+    model: nn.Module, batch: int, rates: np.ndarray, seeds: np.ndarray, steps: int, warmup: int
 ) -> xr.Dataset:
+    def adam(learning_rate: float, remedy: float) -> optax.GradientTransformation:
+        """`remedy` is a place in `REMEDIES`. As a traced number, it compiles once for all three."""
+        rising = optax.linear_schedule(0.0, learning_rate, warmup)
+        return ol.adam(
+            lambda count: jnp.where(remedy == 2, rising(count), learning_rate),
+            bias_correction=remedy == 0,
+        )
+
     problem = ol.from_flax(model, ol.problems.digits().train, batch_size=batch)
-    optimizers = {
-        "corrected": lambda learning_rate: ol.adam(learning_rate),
-        "uncorrected": lambda learning_rate: ol.adam(learning_rate, bias_correction=False),
-        "warmup": lambda learning_rate: ol.adam(
-            optax.linear_schedule(0.0, learning_rate, warmup), bias_correction=False
-        ),
-    }
-    runs = ol.sweep(problem, optimizers, {"learning_rate": rates}, seeds=seeds, steps=steps)
+    axes = {"remedy": [0.0, 1.0, 2.0], "learning_rate": rates}
+    runs = ol.sweep(problem, adam, axes, seeds=seeds, steps=steps)
+    runs = runs.rename(remedy="optimizer").assign_coords(optimizer=list(REMEDIES))
     return runs.assign(failed=ol.failure(runs, problem.chance) != "")
 
 
 def run(sizes: Sizes) -> xr.DataTree:
     rates, steps = np.unique([*sizes.rates, 0.015]), sizes.steps
-    parts = {"moments": _constant_gradient()}
+    parts, seeds = {"moments": _constant_gradient()}, sizes.first_seed + np.arange(sizes.seeds)
     for name, depth in (("deep", 8), ("shallow", 2)):
         model = ol.networks.MLP([32] * depth + [10])
-        parts[name] = _collapses(model, 64, rates, sizes.seeds, steps, steps * 3 // 5)
-    if seeds := sizes.transformer_seeds:
-        transformer = ol.networks.Transformer(10)
+        parts[name] = _collapses(model, 64, rates, seeds, steps, steps * 3 // 5)
+    if sizes.transformer_seeds:
+        seeds = sizes.first_seed + np.arange(sizes.transformer_seeds)
         parts["transformer"] = _collapses(
-            transformer, 32, rates / 3, seeds, steps * 4 // 5, steps * 2 // 5
+            ol.networks.Transformer(10), 32, rates / 3, seeds, steps * 4 // 5, steps * 2 // 5
         )
     return ol.results.combine(**parts)
 
@@ -120,36 +130,49 @@ def _networks(result: xr.DataTree) -> dict[str, xr.DataArray]:
     return {name: ol.results.part(result, name)["failed"] for name in present}
 
 
+def _collapse_claims(name: str, failed: xr.DataArray) -> list[ol.Claim]:
+    """No theory says how many seeds collapse. A quarter parts a rare accident from the rule."""
+    at = failed.sel(learning_rate=JUDGED_AT[name], method="nearest")
+    where = f"{TITLES[name]}, η = {JUDGED_AT[name]}: share of seeds that collapse"
+    corrected, uncorrected, warmed = (ol.stats.share(at.sel(optimizer=x)) for x in REMEDIES)
+    judge = ol.Claim.below if name == "shallow" else ol.Claim.above
+    return [
+        judge(f"{where} uncorrected", 0.25, uncorrected),
+        ol.Claim.below(f"{where} with correction", 0.25, corrected),
+        ol.Claim.below(f"{where} with a warmup instead", 0.25, warmed),
+    ]
+
+
 def claims(result: xr.DataTree) -> list[ol.Claim]:
     runs = _moments(result)
     size, t = runs["size_history"], runs["step"]
     gaps = [size.sel(bias_correction=name, drop=True) / _ratio(runs, name) for name in TOGGLES]
     biases = [runs["m_history"] / (1 - 0.9**t), runs["v_history"] / (1 - runs["b2"] ** t)]
-    usual, fast = (size.sel(bias_correction="False", b2=b2) for b2 in (0.999, 0.95))
+    found, theory = size.sel(bias_correction="False"), _ratio(runs, "False")
 
     def worst(ratios: list[xr.DataArray]) -> float:
         return max(float(abs(ratio - 1).fillna(np.inf).max()) for ratio in ratios)
 
-    found = [
+    def as_in_theory(
+        text: str, read: Callable[[xr.DataArray], xr.DataArray], within: float, b2: float = 0.999
+    ) -> ol.Claim:
+        return ol.Claim.near(text, read(theory.sel(b2=b2)), read(found.sel(b2=b2)), within)
+
+    return [
         ol.Claim.below("m and v against 1 − βᵗ: largest relative gap", 1e-6, worst(biases)),
-        ol.Claim.below("the step against its closed form, all four toggles", 1e-4, worst(gaps)),
-        ol.Claim.near("the uncorrected step peaks at step", 12, usual.idxmax("step"), within=0),
-        ol.Claim.below("with β₂ = 0.95 the first step is too small", 1, fast[0]),
+        ol.Claim.below(
+            "the step against its closed form, whichever is corrected", 1e-4, worst(gaps)
+        ),
+        as_in_theory("uncorrected, the first step is too large by", lambda x: x[0], 1e-4),
+        as_in_theory("it peaks at", lambda x: x.max(), 1e-4),
+        as_in_theory("at step", lambda x: x.idxmax("step"), 0),
+        as_in_theory("it is over 10% too large until step", lambda x: t.where(x > 1.1).max(), 0),
+        as_in_theory("with β₂ = 0.95 the first step is too small", lambda x: x[0], 1e-4, b2=0.95),
+        *(claim for each in _networks(result).items() for claim in _collapse_claims(*each)),
     ]
-    for name, failed in _networks(result).items():
-        at = failed.sel(learning_rate=JUDGED_AT[name], method="nearest").astype(float)
-        uncorrected, where = at.sel(optimizer="uncorrected"), f"{name}, η = {JUDGED_AT[name]}"
-        if name == "shallow":
-            text = f"{where}: share that collapses uncorrected"
-            found.append(ol.Claim.below(text, 0.25, ol.stats.share(uncorrected)))
-            continue
-        for cure, shown in (("corrected", "correction"), ("warmup", "warmup")):
-            saved = ol.stats.paired(uncorrected, at.sel(optimizer=cure))
-            found.append(ol.Claim.above(f"{where}: share of seeds that {shown} saves", 0, saved))
-    return found
 
 
-def figure(result: xr.DataTree) -> Any:
+def figure(result: xr.DataTree) -> Figure:
     networks, runs = _networks(result), _moments(result)
     fig, axes = ol.plots.panels(3, 2)
     t, usual = runs["step"], runs.sel(b2=0.999)
@@ -170,14 +193,10 @@ def figure(result: xr.DataTree) -> Any:
     looks = [right, wrong, ol.plots.style("gd") | marks, ol.plots.style("nesterov") | marks]
     for name, look, shade in zip(TOGGLES, looks, (None, None, "0.3", "0.6"), strict=True):
         size = usual["size_history"].sel(bias_correction=name)
-        axes[1].plot(
-            t,
-            size,
-            **look
-            | {"label": f"bias_correction={TOGGLES[name]!r}", "color": shade or look["color"]},
-        )
+        own = {"label": f"{CORRECTED[name]} corrected", "color": shade or look["color"]}
+        axes[1].plot(t, size, **look | own)
         ol.plots.prediction(axes[1], t, _ratio(usual, name), None)
-    ol.plots.label(axes[1], "The step, for each toggle", "step", "step ÷ η", "xy")
+    ol.plots.label(axes[1], "The step, by which moment is corrected", "step", "step ÷ η", "xy")
     for b2, marker in zip(runs["b2"].values, "ovs", strict=True):
         size = runs["size_history"].sel(bias_correction="False", b2=b2)
         axes[2].plot(t, size, **wrong | {"marker": marker, "label": f"β₂ = {b2}"})
@@ -186,9 +205,12 @@ def figure(result: xr.DataTree) -> Any:
     for ax, (name, failed) in zip(axes[3:], networks.items(), strict=False):
         for optimizer in failed["optimizer"].values:
             shares = [ol.stats.share(flags) for flags in failed.sel(optimizer=optimizer)]
-            ol.plots.estimates(ax, failed["learning_rate"], shares, **ol.plots.style(optimizer))
-        ax.set_ylim(-0.03, 1.03)
-        ol.plots.label(ax, TITLES[name], "learning rate η", "share of seeds that collapse", "x")
+            look = ol.plots.style(optimizer) | {"label": LABELS.get(optimizer, optimizer)}
+            ol.plots.estimates(ax, failed["learning_rate"], shares, **look)
+        ax.set(ylim=(-0.03, 1.35), yticks=np.linspace(0, 1, 6))  # with room for the legend
+        ol.plots.label(
+            ax, TITLES[name], "learning rate η", "share of seeds that collapse", "x", loc=2
+        )
         rates = failed["learning_rate"].values[::2]
         ax.set_xticks(rates, [f"{rate:.2g}" for rate in rates])
     for ax in axes[3 + len(networks) :]:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
+from matplotlib.figure import Figure
 
 import optlab_jax as ol
 
@@ -19,16 +19,22 @@ Heavy ball's slope lies a little above ½ because its roots are repeated, so tha
 as t·ρᵗ. The predictions follow the exact recurrence, which covers that.
 """
 RULES = """
-gd              w ← w − η·g                       η = 2/(κ + 1)
-heavy_ball      m ← β·m + g;  w ← w − η·m         η = 4/(√κ + 1)²,  β = ((√κ − 1)/(√κ + 1))²
-nesterov        m ← β·m + g;  w ← w − η·(β·m + g) η = 1/κ,  β = (√κ − 1)/(√κ + 1)
-fixed_momentum  heavy ball with β = 0.9           η = 2(1 + β)/(κ + 1)
+gradient descent  w ← w − η·g                        η = 2/(κ + 1)
+heavy ball        m ← β·m + g;  w ← w − η·m          η = 4/(√κ + 1)²,  β = ((√κ − 1)/(√κ + 1))²
+Nesterov          m ← β·m + g;  w ← w − η·(β·m + g)  η = 1/κ,  β = (√κ − 1)/(√κ + 1)
+fixed momentum    heavy ball with β = 0.9            η = 2(1 + β)/(κ + 1)
 """
 SETTINGS = {
     "gd": ol.theory.gradient_descent,
     "heavy_ball": ol.theory.polyak,
     "nesterov": ol.theory.nesterov,
     "fixed_momentum": ol.theory.fixed_momentum,
+}
+TITLES = {
+    "gd": "gradient descent",
+    "fixed_momentum": "heavy ball, β = 0.9",
+    "nesterov": "Nesterov, β tuned to κ",
+    "heavy_ball": "heavy ball, β tuned to κ",
 }
 
 
@@ -44,9 +50,11 @@ class Sizes:
     """The dimension of the quadratic."""
     tol: float = 1e-6
     """The share of its start to which ‖w‖ must fall."""
+    first_seed: int = 0
+    """Where the seeds start."""
 
 
-QUICK = Sizes(kappas=17, seeds=32)
+QUICK = Sizes(kappas=9, seeds=128)
 
 
 def run(sizes: Sizes) -> xr.Dataset:
@@ -58,7 +66,7 @@ def run(sizes: Sizes) -> xr.Dataset:
             ol.problems.quadratic,
             optimizers,
             {"kappa": kappas, "dim": sizes.dim},
-            seeds=sizes.seeds,
+            seeds=sizes.first_seed + np.arange(sizes.seeds),
             steps=int(2 * slowest),
             tol=sizes.tol,
         )
@@ -77,56 +85,74 @@ def _lawful(values: xr.DataArray, name: str) -> xr.DataArray:
     return values.sel(kappa=slice(9999, None)) if name == "fixed_momentum" else values
 
 
-def _slope(values: xr.DataArray, name: str) -> Any:
-    return ol.stats.slope(_lawful(values, name), "kappa")
+def _title(name: str) -> str:
+    return TITLES[name] + ", above κ = 10⁴" * (name == "fixed_momentum")
+
+
+def _slope(curve: xr.DataArray) -> float:
+    return ol.stats.slope(curve.expand_dims("seed"), "kappa").value
 
 
 def claims(result: xr.Dataset) -> list[ol.Claim]:
-    steps, found = ol.stats.ranked(result, "steps"), []
-    predicted = {name: _predicted(result, name) for name in SETTINGS}
-    for name, theory in predicted.items():
-        where = " above 1e4" if name == "fixed_momentum" else ""
-        slopes = (_slope(x, name) for x in (theory.expand_dims("seed"), steps.sel(optimizer=name)))
-        text = f"{name}: slope of log steps on log κ{where}"
-        found.append(ol.Claim.near(text, next(slopes).value, next(slopes), within=0.03))
-    last = steps.isel(kappa=-1)
-    factor = last.sel(optimizer="gd") / last.sel(optimizer="fixed_momentum")
-    medians = ol.stats.quantile(steps, 0.5)
-    gaps = (_lawful(medians.sel(optimizer=n) / t - 1, n) for n, t in predicted.items())
-    miss = max(float(abs(gap).max()) for gap in gaps)
+    ranked = ol.stats.ranked(result, "steps")
+    steps = {name: _lawful(ranked.sel(optimizer=name), name) for name in SETTINGS}
+    theory = {name: _lawful(_predicted(result, name), name) for name in SETTINGS}
+    ratios = {name: steps[name] / theory[name] for name in SETTINGS}
+
+    def saving(steps: dict[str, xr.DataArray]) -> xr.DataArray:
+        return (steps["gd"] / steps["fixed_momentum"]).isel(kappa=-1)
+
     return [
-        *found,
-        ol.Claim.below(
-            "β = 0.9 saves at most a factor (1 + β)/(1 − β) at κ = 1e5",
-            19,
-            ol.stats.bootstrap(factor, np.median),
+        *(
+            ol.Claim.near(
+                f"{_title(name)}: slope of log steps on log κ",
+                _slope(theory[name]),
+                ol.stats.slope(steps[name], "kappa"),
+                within=0.01,
+            )
+            for name in SETTINGS
         ),
-        ol.Claim.below("median steps over those κ: largest relative gap from theory", 0.15, miss),
-        ol.Claim.below("runs that did not converge", 1, ol.stats.failed(result).sum()),
+        # The recurrence starts from equal parts of each eigenvector, and a seed from random ones.
+        *(
+            ol.Claim.near(
+                f"{_title(name)}: steps ÷ the exact recurrence's",
+                1,
+                ol.stats.bootstrap(ratio.mean("kappa", skipna=False), np.median),
+                within=0.06,
+            )
+            for name, ratio in ratios.items()
+        ),
+        ol.Claim.below(
+            "median steps at any of those κ: largest relative gap from it",
+            0.1,
+            max(abs(ol.stats.quantile(ratio, 0.5) - 1).max() for ratio in ratios.values()),
+        ),
+        ol.Claim.near(
+            "the factor that β = 0.9 saves at κ = 10⁵",
+            saving(theory),
+            ol.stats.bootstrap(saving(steps), np.median),
+            within=0.6,
+        ),
+        ol.Claim.near("runs that did not converge", 0, ol.stats.failed(result).sum(), within=0),
     ]
 
 
-def figure(result: xr.Dataset) -> Any:
+def figure(result: xr.Dataset) -> Figure:
     fig, (ax,) = ol.plots.panels(size=(6.4, 4.4))
     steps = ol.stats.ranked(result, "steps")
-    names = {
-        "gd": "gradient descent",
-        "fixed_momentum": "heavy ball, β = 0.9",
-        "nesterov": "Nesterov, β tuned to κ",
-        "heavy_ball": "heavy ball, β tuned to κ",
-    }
-    for name, shown in names.items():
+    for name, title in TITLES.items():
         own = steps.sel(optimizer=name)
-        where = " above κ = 10⁴" if name == "fixed_momentum" else ""
-        label = f"{shown}: slope {_slope(own, name).value:.2f}{where}"
+        slope = _slope(_lawful(ol.stats.quantile(own, 0.5), name))
+        label = f"{title}: slope {slope:.2f}" + " above κ = 10⁴" * (name == "fixed_momentum")
         ol.plots.spread(ax, own, "kappa", **ol.plots.style(name) | {"label": label})
-    for name in names:
-        ol.plots.prediction(ax, result["kappa"], _predicted(result, name), "exact recurrence")
+    predicted = np.transpose([_predicted(result, name) for name in TITLES])
+    ol.plots.prediction(ax, result["kappa"], predicted, None)
+    ol.plots.prediction(ax, [], [], "exact recurrence")
     ol.plots.label(
         ax,
         "Tuned momentum turns κ into √κ",
         "condition number κ",
-        f"steps until ‖w‖ falls to {result.attrs['tol']:g} of its start",
+        f"steps until ‖w‖ falls by a factor of {1 / result.attrs['tol']:,.0f}",
         log="xy",
     )
     note = f"medians of {result.sizes['seed']} seeds; bands from the 5th to the 95th percentile"

@@ -1,13 +1,14 @@
 """What does Adam fix? The scale of each coordinate, but not their coupling."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import xarray as xr
+from matplotlib.figure import Figure
 
 import optlab_jax as ol
 
@@ -15,7 +16,8 @@ ANSWER = """
 Adam divides each coordinate's step by the size of that coordinate's own gradient, so multiplying
 a gradient by a constant changes nothing, until the gradient nears ε. If the Hessian is diagonal,
 that removes the condition number altogether. Rotate the same Hessian, and the ill conditioning is
-spread over all coordinates, where no diagonal scaling can reach it.
+spread over all coordinates, where no diagonal scaling can reach it. Tuning β₁ helps in both cases,
+but what it buys under rotation is momentum's √κ and no more.
 
 Momentum does not notice the rotation, and needs √κ steps either way. So the two fix different
 problems. On real data, Adam leads on unscaled features, and not once they are standardised.
@@ -26,6 +28,7 @@ v ← β₂·v + (1 − β₂)·g²     v̂ = v/(1 − β₂ᵗ)      w ← w �
 """
 DIM = 4  # of the quadratic whose path is followed
 DATA = ("unscaled", "standardised")
+QUADRATICS = {"adam": "Adam, β₁ = 0.9", "tuned_adam": "Adam, β₁ tuned", "heavy_ball": "heavy ball"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +36,22 @@ class Sizes:
     """How large to make the experiment."""
 
     kappas: int = 11
-    """How many condition numbers, from 10 to 1e6."""
+    """How many condition numbers, from 10 to the largest."""
+    largest_kappa: float = 1e6
+    """The last of them. Rotation is judged at the one nearest to 1e4."""
     rates: int = 17
     """How many rates each optimizer is tuned over."""
     seeds: int = 32
-    """How many seeds are reported."""
+    """How many seeds are reported. Wine gets twice as many, and heavy ball 16 times."""
     wine_steps: int = 3000
     """The length of each run on real data."""
+    budget: int = 32
+    """The work of each search for Adam's rate and β₁ together, in whole runs."""
+    first_seed: int = 0
+    """Where the seeds start. It seeds the searches too."""
 
 
-QUICK = Sizes(kappas=6, seeds=16)
+QUICK = Sizes(kappas=4, largest_kappa=1e4, budget=16)
 
 
 def _rescaled(scale: float) -> optax.GradientTransformation:
@@ -50,30 +59,42 @@ def _rescaled(scale: float) -> optax.GradientTransformation:
     return optax.chain(optax.stateless(lambda grads, _: factors * grads), ol.adam(0.01))
 
 
+def _seeds(sizes: Sizes, times: int = 1) -> np.ndarray:
+    return sizes.first_seed + np.arange(times * sizes.seeds)
+
+
 def _paths(sizes: Sizes) -> xr.Dataset:
-    coordinates = {f"w{i}": lambda w, i=i: w[i] for i in range(DIM)}
-    problem = dataclasses.replace(ol.problems.quadratic(10.0, DIM), metrics=coordinates)
+    problem = dataclasses.replace(ol.problems.quadratic(10.0, DIM), metrics={"w": lambda w: w})
     optimizers = {"plain": ol.adam(0.01), "rescaled": _rescaled}
     axes = {"scale": np.logspace(-14, 4, 19)}
-    return ol.sweep(problem, optimizers, axes, seeds=sizes.seeds, steps=100, record_every=10)
+    return ol.sweep(problem, optimizers, axes, seeds=_seeds(sizes), steps=100, record_every=10)
 
 
 def _quadratics(sizes: Sizes) -> dict[str, xr.Dataset]:
-    def sweep(optimizer: Any, seeds: Any, **more: Any) -> xr.Dataset:
-        axes = {"rotated": [False, True], "kappa": np.logspace(1, 6, sizes.kappas), **more}
-        return ol.sweep(ol.problems.quadratic, optimizer, axes, seeds=seeds, steps=20_000, tol=1e-3)
-
-    adam = sweep(
-        lambda learning_rate: ol.adam(learning_rate, eps=1e-12),
-        seeds=2 * sizes.seeds,
-        learning_rate=np.logspace(-3, 1, sizes.rates),
+    over = {"rotated": [False, True], "kappa": np.geomspace(10, sizes.largest_kappa, sizes.kappas)}
+    search = functools.partial(
+        ol.tune,
+        ol.problems.quadratic,
+        lambda learning_rate, b1: ol.adam(learning_rate, b1, eps=1e-12),
+        over=over,
+        seeds=_seeds(sizes),
+        steps=20_000,
+        tol=1e-3,
+        search_seed=sizes.first_seed,
     )
-    # The second half of the seeds chooses the rate, and the first is reported.
-    tuning = ol.stats.ranked(adam, "steps").isel(seed=slice(sizes.seeds, None))
-    best = ol.stats.quantile(tuning, 0.5).argmin("learning_rate")
+    both = {"learning_rate": ol.Log(1e-3, 10), "b1": ol.Decay(0, 0.999)}
     return {
-        "adam": adam.isel(learning_rate=best, seed=slice(sizes.seeds)).reset_coords(),
-        "heavy_ball": sweep(lambda kappa: ol.sgd(**ol.theory.polyak(kappa)), sizes.seeds),
+        "adam": search({"learning_rate": np.logspace(-3, 1, sizes.rates), "b1": [0.9]}),
+        "tuned_adam": search(both, budget=sizes.budget),
+        # Its runs are cheap, and it takes many to show that rotation changes nothing.
+        "heavy_ball": ol.sweep(
+            ol.problems.quadratic,
+            lambda kappa: ol.sgd(**ol.theory.polyak(kappa)),
+            over,
+            seeds=_seeds(sizes, 16),
+            steps=20_000,
+            tol=1e-3,
+        ),
     }
 
 
@@ -88,7 +109,7 @@ def _wine(sizes: Sizes, standardised: bool) -> xr.Dataset:
     return ol.compare(
         problem,
         optimizers,
-        seeds=sizes.seeds,
+        seeds=_seeds(sizes, 2),
         steps=sizes.wine_steps,
         metric="validation_loss",
         show=False,
@@ -101,11 +122,11 @@ def run(sizes: Sizes) -> xr.DataTree:
     return ol.results.combine(**exact, **{n: _wine(sizes, n == "standardised") for n in DATA})
 
 
-def _departure(result: xr.DataTree) -> xr.DataArray:
+def _distance(result: xr.DataTree) -> xr.DataArray:
     """How far the rescaled path ever gets from the plain one."""
-    w = ol.results.part(result, "paths")[[f"w{i}_history" for i in range(DIM)]].to_dataarray()
+    w = ol.results.part(result, "paths")["w_history"]
     gap = abs(w.sel(optimizer="rescaled") - w.sel(optimizer="plain"))
-    return gap.fillna(np.inf).max(["variable", "step"])
+    return gap.fillna(np.inf).max(["w_dim_0", "step"])
 
 
 def _steps(result: xr.DataTree, name: str, rotated: bool) -> xr.DataArray:
@@ -117,37 +138,55 @@ def _accuracy(result: xr.DataTree, data: str, name: str) -> xr.DataArray:
     return 100 * ol.stats.ranked(runs, "test_accuracy", higher_is_better=True)
 
 
+def _cost_of_rotation(result: xr.DataTree, name: str) -> ol.stats.Estimate:
+    diagonal, rotated = (_steps(result, name, turned) for turned in (False, True))
+    return ol.stats.bootstrap((rotated / diagonal).sel(kappa=1e4, method="nearest"), np.median)
+
+
 def claims(result: xr.DataTree) -> list[ol.Claim]:
-    departure = _departure(result)
-    adam, ball = ([_steps(result, n, r) for r in (False, True)] for n in ("adam", "heavy_ball"))
+    departure = _distance(result)
     lead = {d: ol.stats.paired(*(_accuracy(result, d, n) for n in ("adam", "sgd"))) for d in DATA}
 
-    def cost_of_rotation(steps: list[xr.DataArray]) -> Any:
-        diagonal, rotated = (x.sel(kappa=1e4, method="nearest") for x in steps)
-        return ol.stats.bootstrap(rotated / diagonal, np.median)
+    def slope(name: str, rotated: bool) -> ol.stats.Estimate:
+        return ol.stats.slope(_steps(result, name, rotated), "kappa")
 
     return [
         ol.Claim.below(
-            "gradients times 1 to 1e7 move Adam's path by",
-            1e-4,
+            "gradients times 1 to 10⁷ move Adam's path by",
+            1e-5,
             departure.sel(scale=slice(1, None)).max(),
         ),
+        ol.Claim.near(
+            "smaller factors move it as ε over the factor: slope",
+            -1,
+            ol.stats.slope(departure.sel(scale=slice(9e-7, 2e-2)), "scale"),
+            within=0.02,
+        ),
         ol.Claim.above(
-            "gradients far below ε move it by", 0.1, ol.stats.centre(departure.isel(scale=0))
+            "gradients far below ε move it by", 0.5, ol.stats.centre(departure.isel(scale=0))
+        ),
+        ol.Claim.near("Adam, diagonal Hessian: slope on κ", 0, slope("adam", False), within=0.005),
+        ol.Claim.near("diagonal, with β₁ tuned: slope", 0, slope("tuned_adam", False), within=0.05),
+        ol.Claim.near(
+            "rotated, with β₁ tuned: momentum's slope", 0.5, slope("tuned_adam", True), within=0.15
+        ),
+        ol.Claim.above(
+            "rotation multiplies Adam's steps at κ = 10⁴ by", 5, _cost_of_rotation(result, "adam")
+        ),
+        ol.Claim.above(
+            "and those of Adam with β₁ tuned by", 25, _cost_of_rotation(result, "tuned_adam")
         ),
         ol.Claim.near(
-            "Adam, diagonal Hessian: slope on κ", 0, ol.stats.slope(adam[0], "kappa"), 0.02
+            "and heavy ball's by", 1, _cost_of_rotation(result, "heavy_ball"), within=0.04
         ),
-        ol.Claim.above("rotation multiplies Adam's steps at κ = 1e4 by", 3, cost_of_rotation(adam)),
-        ol.Claim.near("and heavy ball's by", 1, cost_of_rotation(ball), within=0.15),
-        ol.Claim.above("unscaled wine: Adam's lead in points of accuracy", 0, lead["unscaled"]),
-        ol.Claim.near("standardised wine: Adam's lead", 0, lead["standardised"], within=2),
+        ol.Claim.above("unscaled wine: Adam's lead in points of accuracy", 1, lead["unscaled"]),
+        ol.Claim.near("standardised wine: Adam's lead", 0, lead["standardised"], within=1.5),
     ]
 
 
-def figure(result: xr.DataTree) -> Any:
-    fig, (left, middle, right) = ol.plots.panels(3)
-    ol.plots.spread(left, _departure(result), "scale", **ol.plots.style("adam"))
+def figure(result: xr.DataTree) -> Figure:
+    fig, (left, right, *quadratics) = ol.plots.panels(2, 2, size=(4.8, 3.4))
+    ol.plots.spread(left, _distance(result), "scale", **ol.plots.style("adam"))
     ol.plots.prediction(left, [1e-8] * 2, [1e-9, 2], "ε")
     ol.plots.label(
         left,
@@ -156,24 +195,20 @@ def figure(result: xr.DataTree) -> Any:
         "distance from the unscaled path",
         "xy",
     )
-    for name in ("adam", "heavy_ball"):
-        for rotated in (False, True):
-            look = {
-                "label": f"{name}, {'rotated' if rotated else 'diagonal'}",
-                "linewidth": 1.5 - 0.7 * rotated,
-            }
-            look |= {"markerfacecolor": "white", "markersize": 6} if rotated else {}
-            ol.plots.spread(
-                middle, _steps(result, name, rotated), "kappa", **ol.plots.style(name) | look
-            )
-    ol.plots.label(
-        middle, "Two different cures", "condition number κ", "steps to 1e-3, up to 20,000", "xy"
-    )
-    for shift, name in ((-0.07, "sgd"), (0.07, "adam")):
+    left.set_xticks(np.logspace(-14, 4, 7))
+    titles = "A diagonal Hessian: Adam removes κ", "The same, rotated: it does not"
+    for ax, rotated, title in zip(quadratics, (False, True), titles, strict=True):
+        for name, label in QUADRATICS.items():
+            look = ol.plots.style(name.removeprefix("tuned_")) | {"label": label}
+            if name == "tuned_adam":
+                look |= {"markerfacecolor": "white", "markersize": 5, "linewidth": 0.8}
+            ol.plots.spread(ax, _steps(result, name, rotated), "kappa", **look)
+        ol.plots.label(ax, title, "condition number κ", "steps to 0.001, up to 20,000", "xy")
+        ax.set_ylim(8, 25_000)
+    for shift, name, label in ((-0.07, "sgd", "momentum"), (0.07, "adam", "Adam")):
         scores = [ol.stats.centre(_accuracy(result, data, name)) for data in DATA]
-        ol.plots.estimates(
-            right, np.arange(2) + shift, scores, **ol.plots.style(name) | {"linestyle": ""}
-        )
+        look = ol.plots.style(name) | {"linestyle": "", "label": label}
+        ol.plots.estimates(right, np.arange(2) + shift, scores, **look)
     right.set(xticks=[0, 1], xticklabels=DATA, xlim=(-0.5, 1.5))
-    ol.plots.label(right, "Wine, both tuned", "features", "test accuracy (%)", loc="lower right")
+    ol.plots.label(right, "Wine, both tuned", "features", "test accuracy (%)", loc="upper left")
     return fig

@@ -10,7 +10,7 @@ import os
 import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 from optlab_jax import checks, files
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 type Result = xr.Dataset | xr.DataTree
+type Measured = SupportsFloat | tuple[float, float, float]  # a number, or a `stats.Estimate`
 
 FORMAT_VERSION = 2  # of a tree. One Dataset is still laid out as format 1, and says so.
 STOPPED_AT = "stopped_at"  # the attribute of `steps` that `mark_failures` writes
@@ -57,29 +58,36 @@ class Claim:
     holds: bool
 
     @classmethod
-    def _judged(cls, claim: str, predicted: float | str, measured: Any, test: Any) -> "Claim":
-        has_interval = isinstance(measured, tuple)
-        value, low, high = map(float, measured if has_interval else [measured] * 3)
+    def _judged(
+        cls, claim: str, predicted: float | str, measured: Measured, test: Callable[..., bool]
+    ) -> "Claim":
+        value, low, high = map(float, measured if isinstance(measured, tuple) else [measured] * 3)
         shown = [x if math.isfinite(x) else None for x in (value, low, high)]
-        interval = (shown[1], shown[2]) if has_interval else None
-        holds = math.isfinite(value) and bool(test(value, low, high))
+        interval = (shown[1], shown[2]) if isinstance(measured, tuple) else None
+        holds = math.isfinite(value) and all(test(x) for x in (value, low, high))
         return cls(claim, predicted, shown[0], interval, holds)
 
     @classmethod
-    def near(cls, claim: str, predicted: Any, measured: Any, within: float) -> "Claim":
-        """Holds if the measurement is at most `within` from the prediction."""
-        goal, text = float(predicted), f"{claim} (±{within:.2g})"
-        return cls._judged(text, goal, measured, lambda value, *_: abs(value - goal) <= within)
+    def near(
+        cls, claim: str, predicted: SupportsFloat, measured: Measured, within: float
+    ) -> "Claim":
+        """Holds if the measurement, with its whole interval, is within `within` of the prediction.
+
+        So too few seeds make it fail, however close their centre comes.
+        """
+        goal, text = float(predicted), f"{claim} (±{within:.2g})" if within else claim
+        shown = goal if math.isfinite(goal) else "not finite"
+        return cls._judged(text, shown, measured, lambda x: abs(x - goal) <= within)
 
     @classmethod
-    def above(cls, claim: str, bound: float, measured: Any) -> "Claim":
+    def above(cls, claim: str, bound: float, measured: Measured) -> "Claim":
         """Holds if the measurement, with its whole interval, lies above `bound`."""
-        return cls._judged(claim, f"> {bound:.3g}", measured, lambda _, low, __: low > bound)
+        return cls._judged(claim, f"> {bound:.3g}", measured, lambda x: x > bound)
 
     @classmethod
-    def below(cls, claim: str, bound: float, measured: Any) -> "Claim":
+    def below(cls, claim: str, bound: float, measured: Measured) -> "Claim":
         """Holds if the measurement, with its whole interval, lies below `bound`."""
-        return cls._judged(claim, f"< {bound:.3g}", measured, lambda _, __, high: high < bound)
+        return cls._judged(claim, f"< {bound:.3g}", measured, lambda x: x < bound)
 
     def cells(self) -> list[str]:
         """The claim as a row of a table with `CLAIM_HEADINGS`."""

@@ -71,6 +71,23 @@ def rate(
     return np.maximum(*(np.abs(np.linalg.eigvals(step)).max(-1) for step in ends))
 
 
+def path(
+    curvature: float,
+    steps: int,
+    learning_rate: float,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+) -> np.ndarray:
+    """Where w is along one eigenvector, from 1 at step 0 to the step `steps`.
+
+    >>> ol.theory.path(3.0, 2, learning_rate=0.5)
+    array([ 1.  , -0.5 ,  0.25])
+    """
+    step = _step_matrix(curvature, learning_rate, momentum, nesterov)
+    matrices = [step] * checks.count("steps", steps, least=0)
+    return np.array(list(itertools.accumulate(matrices, np.matmul, initial=np.eye(2))))[:, 0, 0]
+
+
 def _states(powers: np.ndarray, start: np.ndarray) -> np.ndarray:
     """(w, m) at 2ᵏ + 1 evenly spaced steps, given the matrices for 1, 2, 4, … 2ᵏ spacings."""
     states = start[..., None]

@@ -22,6 +22,10 @@ def test_claims_are_judged_by_their_whole_interval_and_nan_never_holds():
     assert not ol.Claim.above("", 0, Estimate(1, -0.5, 2)).holds
     assert not ol.Claim.below("", 1.5, Estimate(1, 0.5, 2)).holds
     assert ol.Claim.near("", 1, 1.05, 0.1).holds and not ol.Claim.near("", 1, 1.2, 0.1).holds
+    assert ol.Claim.near("", 1, Estimate(1.05, 0.92, 1.08), 0.1).holds
+    for low, high in ((0.85, 1.05), (0.95, 1.15), (-np.inf, np.inf), (np.nan, 1.05)):
+        assert not ol.Claim.near("", 1, Estimate(1, low, high), 0.1).holds
+    assert not ol.Claim.near("", np.inf, 1, 0.1).holds
     for claim in (ol.Claim.near("", 1, np.nan, 9), ol.Claim.below("", 1, np.nan)):
         assert not claim.holds and claim.measured is None
 
