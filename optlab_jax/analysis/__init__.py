@@ -1,5 +1,5 @@
-"""From runs to conclusions: statistics, and fair comparisons."""
+"""From runs to conclusions: statistics, searches, and fair comparisons."""
 
-from optlab_jax.analysis import stats
+import lazy_loader
 
-__all__ = ["stats"]
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["stats"])

@@ -3,9 +3,12 @@
 import functools
 import operator
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xarray as xr
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _NEAR_CHANCE = 0.05  # of the way from chance to a perfect score
 _BEYOND_NOISE = 5  # times the typical change from one record of a noisy curve to the next
@@ -47,7 +50,7 @@ def _spiked(result: xr.Dataset) -> xr.DataArray:
     return noisy.where(turns > max(1, (records - 2) // 5), _rose(start, best, end))
 
 
-def failure(result: xr.Dataset, chance: Mapping[str, float]) -> xr.DataArray:
+def failure(result: "xr.Dataset", chance: Mapping[str, float]) -> "xr.DataArray":
     """For each run of a sweep, how it failed, or "" if it did not.
 
     - "diverged": the sweep's own verdict
@@ -65,7 +68,7 @@ def failure(result: xr.Dataset, chance: Mapping[str, float]) -> xr.DataArray:
     converged = result["status"] == "converged"
     if "tol" in result.attrs or "atol" in result.attrs:
         verdicts["unfinished"] = ~converged
-    named = xr.full_like(converged, "", "U10")
+    named = converged.copy(data=np.zeros(converged.shape, "U10"))
     for name, applies in reversed(verdicts.items()):
         named = named.where(~applies | converged, name)
     return named.rename("failure")

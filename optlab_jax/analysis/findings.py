@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from optlab_jax.analysis import luck
 from optlab_jax.analysis.search import Search
 from optlab_jax.analysis.spaces import Space
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _OWN = {"setting", "at_edge", "luck", "spent", "failure", "failed", "trial", "versus"}
 
@@ -45,6 +47,8 @@ def _spread(values: np.ndarray, where: np.ndarray) -> np.ndarray:
 
 def trials(searches: Sequence[Search], tried: Sequence[Collection[Trial]]) -> xr.Dataset:
     """Over the places, as `point`, and `trial`."""
+    import xarray as xr
+
     counts, flat = np.array([*map(len, tried)]), [trial for own in tried for trial in own]
     filled = np.arange(counts.max()) < counts[:, None]
     columns = _settings(searches[0].space, [trial.point for trial in flat])
@@ -56,6 +60,8 @@ def trials(searches: Sequence[Search], tried: Sequence[Collection[Trial]]) -> xr
 
 def best(searches: Sequence[Search]) -> xr.Dataset:
     """Over the places. Where every trial failed, no setting is named."""
+    import xarray as xr
+
     space, named = searches[0].space, [search for search in searches if search.succeeded]
     columns = _settings(space, [search.point for search in named])
     columns["at_edge"] = np.array([", ".join(space.at_edge(x.point)) for x in named], str)
@@ -66,12 +72,16 @@ def best(searches: Sequence[Search]) -> xr.Dataset:
 
 def folded(data: xr.Dataset, over: Mapping[str, np.ndarray]) -> xr.Dataset:
     """With the dimensions of `over` in the place of `point`."""
+    import xarray as xr
+
     places = np.arange(data.sizes["point"]).reshape([len(labels) for labels in over.values()])
     return data.isel(point=xr.DataArray(places, over, list(over)))
 
 
 def together(parts: Mapping[str | None, xr.Dataset]) -> xr.Dataset:
     """Each optimizer's, over `optimizer`. What one of them lacks is NaN or ""."""
+    import xarray as xr
+
     if None in parts:
         return parts[None]
     texts = {k for part in parts.values() for k, x in part.items() if x.dtype.kind == "U"}

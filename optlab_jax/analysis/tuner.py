@@ -6,11 +6,10 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import threadpoolctl
-import xarray as xr
 
 from optlab_jax.analysis import findings
 from optlab_jax.analysis.evidence import Told
@@ -23,7 +22,11 @@ from optlab_jax.engine.engine import Engine
 from optlab_jax.engine.groups import Member
 from optlab_jax.engine.table import WAY
 from optlab_jax.engine.trials import Steps, Trials, with_steps
+from optlab_jax.importing import preload
 from optlab_jax.progress import Show
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 TUNING, TUNED = "tuning", "tuned"  # how the names of the stores of rounds begin
 
@@ -150,6 +153,8 @@ class Tuner:
 
     def search(self, show: Show) -> Iterator[None]:
         """Take all searches to their end, with a pause after each round."""
+        if not self._searches[0].is_exhaustive:
+            preload("scipy.stats", "sklearn.gaussian_process")
         going = [search.run() for search in self._searches]
         answers: dict[int, Any] = dict.fromkeys(range(self.places))
         while answers:

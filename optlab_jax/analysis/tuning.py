@@ -4,10 +4,9 @@ import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
 from optlab_jax import checks, files, results
 from optlab_jax.analysis import findings, search
@@ -20,6 +19,9 @@ from optlab_jax.engine.rules import Rules
 from optlab_jax.engine.table import joined
 from optlab_jax.engine.trials import Steps
 from optlab_jax.progress import progress_bar
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 MAX_BUDGET = 100_000
 _FIRST_TUNING_SEED = 1_000_000
@@ -142,7 +144,7 @@ def tune(
     test_every: int = 1,
     record_every: int | None = None,
     curve_rows: int | None = None,
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """Search for the best setting, then run it on seeds that the search did not use.
 
     Args:

@@ -68,15 +68,12 @@ class Compiler:
     """What jobs share: threads that compile, their work, and the constants at each place."""
 
     def __init__(self) -> None:
-        # Lowering holds Python's lock, so in turns the first program is done sooner.
-        self._lowering = ThreadPoolExecutor(1, "optlab-lower")
         self._pool, self._lock = ThreadPoolExecutor(3, "optlab-compile"), threading.Lock()
         self._programs: dict[Hashable, Future[Callable[..., Tree]]] = {}
         self._placed: dict[Hashable, tuple[Any, jax.Array]] = {}
 
     def close(self) -> None:
-        for pool in (self._lowering, self._pool):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def prepare(self, job: Job, place: Place) -> None:
         """Begin to compile all of a job's programs, the slowest first."""
@@ -89,11 +86,11 @@ class Compiler:
         used = {role: getattr(job.functions, which) for role, which in roles.items()}
         used["key"] = job.functions.key
         key = method, *used.values(), job.layout, place
-        with self._lock:
-            if key not in self._programs:
-                build = self._lowering.submit(self._build, name, used, job, place)
-                self._programs[key] = self._pool.submit(lambda: build.result()())
-            return self._programs[key]
+        if key not in self._programs:
+            with self._lock:  # lowering holds Python's lock, so in turns the first is done sooner
+                if key not in self._programs:
+                    self._programs[key] = self._pool.submit(self._build(name, used, job, place))
+        return self._programs[key]
 
     def _place(self, constant: Any, place: Place) -> jax.Array:
         if (key := (id(constant), place)) not in self._placed:

@@ -1,10 +1,8 @@
 """The results of the trials as they come in, and the Dataset that they make."""
 
-import contextlib
 import functools
-import gc
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from optlab_jax import results
 from optlab_jax.engine import limits
 from optlab_jax.engine.rules import Rules
 from optlab_jax.engine.trials import BYTES_A_RUN, Trials
+from optlab_jax.importing import preload
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -93,24 +92,13 @@ def columns_for(
     return joined([always, kept, histories if recorded else {}])
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 @functools.cache
 def import_xarray() -> None:
-    """A first Dataset imports much, and collecting garbage meanwhile doubles that time."""
-    with _collector_paused():
-        import xarray as xr
+    """With all that a first Dataset imports."""
+    preload("xarray")
+    import xarray as xr
 
-        xr.Dataset({"x": ("y", [0])}, {"y": [0]})
+    xr.Dataset({"x": ("y", [0])}, {"y": [0]})
 
 
 class Table:
