@@ -1,5 +1,7 @@
 """How do its steps grow with the condition number, when it is tuned at each?"""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from optlab_jax.analysis.spaces import Log, Range
 from optlab_jax.analysis.tuning import tune
 from optlab_jax.checking import rates
 from optlab_jax.checking.findings import NOT_CONVERGED, Finding
+from optlab_jax.checking.rates import OptimizerFactory
 from optlab_jax.checking.subject import Subject
 from optlab_jax.problems.base import Problem
 from optlab_jax.problems.synthetic import spectrum
@@ -75,15 +78,49 @@ def _top(subject: Subject, rate: str) -> float:
     return 1 / best if best > 0 else 1.0
 
 
+def _bends(slope: float, last: float) -> bool:
+    """Whether the slope between the two largest κ is well above that over all of them."""
+    return last > max(0.6, slope + 0.1)
+
+
 def _meaning(slope: float, last: float, is_fast: bool) -> str:
-    """What the slope over all κ says, given the one between the two largest."""
-    if last > max(0.6, slope + 0.1):
+    if _bends(slope, last):
         return f", but as κ^{last:.2f} from {KAPPAS[-2]:,.0f} on"
     if slope > 0.6:
         return ", as gradient descent's do" if slope >= 0.85 else ", between √κ and κ"
     if not is_fast:
         return ", but only because it is slow at a small κ too"
     return ": it turns κ into √κ" if slope >= 0.4 else ", more slowly than √κ in 16 dimensions"
+
+
+def _tune(optimizer: OptimizerFactory, space: Mapping[str, Any], kappas: np.ndarray) -> xr.Dataset:
+    """For each κ: `steps`, infinite where a run failed; the `setting`; and what is `at_edge`."""
+    over = {"probe_kappa": kappas}
+    try:
+        tuned = tune(
+            _problem, optimizer, space, over=over, seeds=SEEDS, steps=STEPS, tol=TOL, progress=False
+        ).rename(probe_kappa="kappa")
+    except ValueError as error:
+        if not str(error).startswith("Every trial failed"):
+            raise
+        steps = xr.DataArray(np.inf, [("kappa", kappas), ("seed", np.arange(SEEDS))])
+        nothing = "kappa", [""] * len(kappas)
+        return xr.Dataset({"steps": steps, "setting": nothing, "at_edge": nothing})
+    return tuned[["setting", "at_edge"]].assign(steps=stats.ranked(tuned, "steps"))
+
+
+def _best(optimizer: OptimizerFactory, space: Mapping[str, Any], rate: str) -> xr.Dataset:
+    """A rule that hovers can pass by luck from a trial's one start. Lower rates then get a turn."""
+    tuned, side = _tune(optimizer, space, KAPPAS), space[rate]
+    parts = [tuned.sel(kappa=[kappa]) for kappa in KAPPAS]
+    for i, part in enumerate(parts):
+        setting = part["setting"].item()
+        if setting and np.isinf(part["steps"].median()) and isinstance(side, Range):
+            lower = json.loads(setting)[rate] / np.array([2.0, 4.0, 8.0])
+            if (lower := lower[lower >= side.low]).size:
+                again = _tune(optimizer, {**space, rate: lower}, part["kappa"].values)
+                parts[i] = again.assign(at_edge=part["at_edge"])
+    return xr.concat(parts, "kappa")
 
 
 def measure(subject: Subject) -> list[Finding]:
@@ -95,31 +132,18 @@ def measure(subject: Subject) -> list[Finding]:
         sides.pop(subject.rate or "", None)
         optimizer, probe = subject.at(RATE, *sides), {"probe_shrinking": SHRINKINGS}
     space = {name: x if isinstance(x, Range) else x.values for name, x in sides.items()}
-    goal = f"get within {TOL:.0%} of the minimum in {STEPS:,} steps"
-    try:
-        tuned = tune(
-            _problem,
-            optimizer,
-            space | probe,
-            over={"probe_kappa": KAPPAS},
-            seeds=SEEDS,
-            steps=STEPS,
-            tol=TOL,
-            progress=False,
-        ).rename(probe_kappa="kappa")
-    except ValueError as error:
-        if not str(error).startswith("Every trial failed"):
-            raise
-        sentence = f"No setting that was tried made it {goal}, even at κ = {KAPPAS[0]:,.0f}."
-        return [Finding.missing(NAME, float, NOT_CONVERGED, sentence)]
-    steps = stats.ranked(tuned, "steps")
+    tuned = _best(optimizer, space | probe, rate or "probe_shrinking")
+    steps = tuned["steps"]
     details: dict[str, xr.DataArray] = {"kappa_steps": steps, "kappa_setting": tuned["setting"]}
     medians = steps.median("seed").values
     edges = [name for name in sides if any(name in x.split(", ") for x in tuned.at_edge.values)]
     warning = f" The best {' and '.join(edges)} lay at an edge of `space`." if edges else ""
     if not np.isfinite(medians).all():
         lost = int(np.isfinite(medians).argmin())
-        sentence = f"At κ = {KAPPAS[lost]:,.0f}, most runs at the best setting did not {goal}."
+        sentence = (
+            f"At κ = {KAPPAS[lost]:,.0f}, no setting was found at which most runs get within"
+            f" {TOL:.0%} of the minimum in {STEPS:,} steps."
+        )
         if lost > 1:
             before = stats.slope(steps[:lost], "kappa").value
             sentence += f" Up to {KAPPAS[lost - 1]:,.0f}, its steps grow as κ^{before:.2f}."
@@ -131,4 +155,5 @@ def measure(subject: Subject) -> list[Finding]:
         f"Tuned, its steps grow as κ^{slope:.2f}{meaning}. At κ = {KAPPAS[-1]:,.0f} it takes"
         f" {medians[-1]:,.0f}, and gradient descent {descent[0]:,.0f}.{warning}"
     )
-    return [Finding(NAME, slope, f"{slope:.2f}", sentence, details | {"last_kappa_slope": last})]
+    answer = f"{slope:.2f}" + f" (ends at {last:.2f})" * _bends(slope, last)
+    return [Finding(NAME, slope, answer, sentence, details | {"last_kappa_slope": last})]

@@ -35,7 +35,7 @@ class Finding:
         return cls(name, False if kind is bool else math.nan, outcome, sentence, details, outcome)
 
 
-def dataset(findings: Sequence[Finding], **attrs: str) -> xr.Dataset:
+def dataset(findings: Sequence[Finding], **attrs: str | int) -> xr.Dataset:
     words = {
         part: ("measurement", [getattr(finding, part) for finding in findings])
         for part in ("outcome", "answer", "sentence")

@@ -70,7 +70,7 @@ def text(found: xr.Dataset) -> str:
 
 def _conditioning(ax: Axes, steps: xr.DataArray) -> tuple[str, str, str]:
     kappa, medians = steps["kappa"].values, steps.median("seed").values
-    ax.plot(kappa, medians, marker="o", label="this one, tuned at each κ", **_LINE)
+    ax.plot(kappa, medians, marker="o", label="this one, tuned", **_LINE)
     descent, heavy_ball = references(kappa)
     plots.prediction(ax, kappa, descent, "gradient descent: κ")
     ax.plot(kappa, heavy_ball, "--", color="0.25", linewidth=1, label="heavy ball: √κ")

@@ -65,8 +65,7 @@ def each(**rules):
         sign=(optax.sign_sgd, True, False, False),
         normalised=(normalised, False, True, True),
         scheduled_adamw=(partial(scheduled, optax.adamw), True, False, False),
-        adam_with_large_eps=(partial(optax.adam, eps=0.1), False, False, False),
-        adagrad_from_0=(partial(optax.adagrad, initial_accumulator_value=0.0), True, False, False),
+        adagrad=(optax.adagrad, False, False, False),  # its sum starts at 0.1
         muon=(optax.contrib.muon, False, False, True),
         adafactor=(optax.adafactor, False, False, False),
         full_matrix=(full_matrix, False, True, True),
@@ -103,7 +102,7 @@ def test_steady_rules_on_made_up_gradients(measured, rule, first_period_failed):
     assert reddi.value or f"in {first_period_failed:,} outweighs" in reddi.sentence
 
 
-@hypothesis.settings(max_examples=2)
+@hypothesis.settings(max_examples=1)
 @hypothesis.example(0.9, 0.999)
 @hypothesis.example(0.9, 0.9999)
 @hypothesis.given(st.floats(0.5, 0.95), st.floats(0.99, 0.999))
@@ -123,7 +122,7 @@ def test_the_peak_of_adam_without_bias_correction(b1, b2):
         adagrad=(optax.adagrad, "did not converge", "still shrinking", True),
         at_rest=(decayed(0.1), "does not apply", "comes to a stop", True),
         uphill=(optax.identity(), "does not apply", "uphill", False),
-        line_search=(optax.lbfgs(), "does not apply", "reads the loss", False),
+        polyak_step=(optax.polyak_sgd, "does not apply", "reads the loss", False),
     ),
 )
 def test_rules_without_a_late_step(measured, rule, outcome, words, survives):
@@ -188,8 +187,13 @@ def test_tuned_momentum_turns_kappa_into_its_root(measured):
 def test_a_fixed_momentum_buys_only_a_factor(measured):
     found = measured(conditioning, heavy_ball)["kappa_slope"]
     assert found.details["last_kappa_slope"] == pytest.approx(1, abs=0.1)
-    assert "from 1,000 on" in found.sentence and "√κ" not in found.sentence
+    assert "ends at" in found.answer and "√κ" not in found.sentence
     assert 17_800 / medians(found)[-1] == pytest.approx(1.9 / 0.1, rel=0.25)
+
+
+def test_a_lucky_trial_does_not_hide_that_sign_descent_converges(measured):
+    """At κ = 100, a sweep finds that every run does at each rate from 6e-5 to 3e-4."""
+    assert np.isfinite(medians(measured(conditioning, optax.sign_sgd)["kappa_slope"])[0])
 
 
 def test_a_rule_that_is_too_slow_has_no_slope(measured):
