@@ -50,7 +50,8 @@ def public_names():
 
 def test_the_reference_has_every_public_name_and_search_finds_it(site):
     page = (site / "api/index.html").read_text("utf-8")
-    assert {name for name in public_names() if f'id="optlab_jax.{name}"' not in page} == set()
+    listed = re.findall(r'<h\d id="(?:optlab_jax\.|ol)([\w.]+)"', page)
+    assert sorted(set(public_names()) - set(listed)) == []
     assert "<blockquote>" not in page  # what Markdown makes of a docstring's `>>>`
     assert "api/#optlab_jax.sweep" in (site / "search.json").read_text("utf-8")
 

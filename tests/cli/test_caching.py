@@ -28,7 +28,8 @@ def problem(dim=3):
 """
 COUNTING = """
     import collections, json, pathlib, sys, jax, platformdirs
-    from optlab_jax.cli import main
+    from optlab_jax.cli import main, saving
+    saving.save = lambda *args, save=saving.save: save(*args[:3])  # figures would only take time
     platformdirs.user_cache_path = lambda *_, **options: pathlib.Path("cache").resolve()
     seen = collections.Counter()
     jax.monitoring.register_event_listener(lambda event, **_: seen.update([event.split("/")[-1]]))
@@ -73,6 +74,8 @@ def second(warm):
     for name, numbers in (("data", "4, 5, 3"), ("constant", "4, 5, 13")):
         (warm / f"{name}.py").write_text(MODEL.replace("1, 2, 3", numbers))
         lines[name] = SWEEP.replace("model.py", f"{name}.py") + f" --name {name}"
+    with (warm / "data.py").open("a") as file:  # compiled before the cache is on, and never kept
+        file.write("jax.jit(abs)(1.0)")
     lines |= {line: line for line in (SWEEP, COMPARE, EXPERIMENT)}
     return dict(zip(lines, misses(warm, *lines.values()), strict=True))
 
@@ -85,7 +88,7 @@ def test_a_second_run_compiles_nothing_and_gives_the_same_bits(warm, second):
 
 
 def test_another_problem_gets_its_own_data_callback_and_constant(warm, second):
-    assert second["data"] == 0 and second["constant"] > 0
+    assert second["data"] == 1 and second["constant"] > 0
     for name, loss in (("data", 3), ("constant", 13)):
         run = xr.load_dataset(warm / f"results/{name}.nc").squeeze()
         np.testing.assert_allclose([run["mean"], run.told, run.final_loss], [4, 5, loss], 1e-6)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from helpers import output_of
-from optlab_jax.experiments import NAMES, generalization, momentum_gain
+from optlab_jax.experiments import NAMES, condition_number, generalization, momentum_gain
 
 import optlab_jax as ol
 from optlab_jax.cli import experiments, flags, main, parsing, preparing
@@ -55,10 +55,11 @@ def test_list_and_help_start_without_jax():
 
 
 def test_the_main_job(optlab, tmp_path):
-    status, out, _ = optlab("run condition_number --seeds 72 --quick --out here")
+    kappas, seeds = condition_number.QUICK.kappas, condition_number.QUICK.seeds + 8
+    status, out, _ = optlab(f"run condition_number --seeds {seeds} --quick --out here")
     assert status == 0 and "slope of log steps" in out
     result = xr.load_dataset(tmp_path / "here/condition_number.nc")
-    assert dict(result.steps.sizes) == {"optimizer": 4, "kappa": 17, "seed": 72}
+    assert dict(result.steps.sizes) == {"optimizer": 4, "kappa": kappas, "seed": seeds}
     assert result.final_loss.dtype == np.float64
     assert all(
         claim["holds"]
