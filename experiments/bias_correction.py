@@ -99,7 +99,8 @@ def _collapses(
     axes = {"remedy": [0.0, 1.0, 2.0], "learning_rate": rates}
     runs = ol.sweep(problem, adam, axes, seeds=seeds, steps=steps)
     runs = runs.rename(remedy="optimizer").assign_coords(optimizer=list(REMEDIES))
-    return runs.assign(failed=ol.failure(runs, problem.chance) != "")
+    how = ol.failure(runs, problem.chance)
+    return runs.assign(failed=how != "", collapsed=how == "chance")
 
 
 def run(sizes: Sizes) -> xr.DataTree:
@@ -125,19 +126,21 @@ def _ratio(runs: xr.Dataset, toggle: str) -> xr.DataArray:
     return xr.apply_ufunc(ratio, runs["step"], 0.9, runs["b2"])
 
 
-def _networks(result: xr.DataTree) -> dict[str, xr.DataArray]:
+def _networks(result: xr.DataTree) -> dict[str, xr.Dataset]:
     present = (name for name in JUDGED_AT if name in result.children)
-    return {name: ol.results.part(result, name)["failed"] for name in present}
+    return {name: ol.results.part(result, name) for name in present}
 
 
-def _collapse_claims(name: str, failed: xr.DataArray) -> list[ol.Claim]:
+def _collapse_claims(name: str, runs: xr.Dataset) -> list[ol.Claim]:
     """No theory says how many seeds collapse. A quarter parts a rare accident from the rule."""
-    at = failed.sel(learning_rate=JUDGED_AT[name], method="nearest")
+    at = runs.sel(learning_rate=JUDGED_AT[name], method="nearest")
     where = f"{TITLES[name]}, η = {JUDGED_AT[name]}: share of seeds that collapse"
-    corrected, uncorrected, warmed = (ol.stats.share(at.sel(optimizer=x)) for x in REMEDIES)
-    judge = ol.Claim.below if name == "shallow" else ol.Claim.above
+    corrected, uncorrected, warmed = map(ol.stats.share, at["failed"].sel(optimizer=list(REMEDIES)))
+    quietly = ol.stats.share(at["collapsed"].sel(optimizer="uncorrected"))
     return [
-        judge(f"{where} uncorrected", 0.25, uncorrected),
+        ol.Claim.below(f"{where} uncorrected", 0.25, uncorrected)
+        if name == "shallow"
+        else ol.Claim.above(f"{where} uncorrected, with no NaN", 0.25, quietly),
         ol.Claim.below(f"{where} with correction", 0.25, corrected),
         ol.Claim.below(f"{where} with a warmup instead", 0.25, warmed),
     ]
@@ -202,7 +205,8 @@ def figure(result: xr.DataTree) -> Figure:
         axes[2].plot(t, size, **wrong | {"marker": marker, "label": f"β₂ = {b2}"})
     ol.plots.prediction(axes[2], t, _ratio(runs, "False"), None)
     ol.plots.label(axes[2], "The uncorrected step, by β₂", "step", "step ÷ η", "xy")
-    for ax, (name, failed) in zip(axes[3:], networks.items(), strict=False):
+    for ax, (name, network) in zip(axes[3:], networks.items(), strict=False):
+        failed = network["failed"]
         for optimizer in failed["optimizer"].values:
             shares = [ol.stats.share(flags) for flags in failed.sel(optimizer=optimizer)]
             look = ol.plots.style(optimizer) | {"label": LABELS.get(optimizer, optimizer)}

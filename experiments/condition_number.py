@@ -1,6 +1,7 @@
 """What does momentum fix? It turns κ steps into √κ."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -72,11 +73,15 @@ def run(sizes: Sizes) -> xr.Dataset:
         )
 
 
+@functools.cache  # for the claims and the figure
+def _recurrence(name: str, dim: int, tol: float, *kappas: float) -> np.ndarray:
+    kappa = np.array(kappas)
+    return ol.theory.steps(ol.problems.spectrum(kappa, dim), tol, **SETTINGS[name](kappa))
+
+
 def _predicted(result: xr.Dataset, name: str) -> xr.DataArray:
-    kappa = result["kappa"]
-    curvatures = ol.problems.spectrum(kappa.values, json.loads(result.attrs["fixed"])["dim"])
-    steps = ol.theory.steps(curvatures, result.attrs["tol"], **SETTINGS[name](kappa.values))
-    return kappa.copy(data=steps)
+    kappa, dim = result["kappa"], json.loads(result.attrs["fixed"])["dim"]
+    return kappa.copy(data=_recurrence(name, dim, result.attrs["tol"], *kappa.values))
 
 
 def _lawful(values: xr.DataArray, name: str) -> xr.DataArray:

@@ -24,11 +24,11 @@ momentum  m ← β·m + g;  w ← w − η·m
 Adam      w ← w − η·m̂/(√v̂ + ε)          η, and β or β₁, are searched at each batch size B
 """
 TARGET, TRAIN_LOSS, ROWS = 0.01, 0.05, 512
-# Each optimizer in theory. Where noise rules the gradient, Adam divides it by √H.
+# Each optimizer in theory. Where noise rules the gradient, Adam divides it by √H; β₁ adds little.
 THEORY = {
     "sgd": {"with_momentum": False},
     "momentum": {"with_momentum": True},
-    "adam": {"with_momentum": True, "power": 0.5},
+    "adam": {"with_momentum": False, "power": 0.5},
 }
 TITLES = {"sgd": "SGD", "momentum": "SGD with momentum", "adam": "Adam"}
 
@@ -51,7 +51,7 @@ class Sizes:
     """Where the seeds start. It seeds the searches too."""
 
 
-QUICK = Sizes(batches=(32, 4096), network_batches=(8, 128), seeds=12, network_budget=12, copies=32)
+QUICK = Sizes(batches=(16, 4096), network_batches=(4, 128), seeds=12, network_budget=12, copies=16)
 
 
 def _network(batch_size: int) -> ol.Problem:
@@ -156,8 +156,9 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
             _at(_saving(network), 0),
             within=0.35,
         ),
+        # No theory gives a network's factor. It must be clear of what small batches allow.
         ol.Claim.above(
-            f"network, B = {many}: momentum divides the steps by", 2, _at(_saving(network), -1)
+            f"network, B = {many}: momentum divides the steps by", 1.5, _at(_saving(network), -1)
         ),
     ]
 

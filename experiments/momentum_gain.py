@@ -132,7 +132,8 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
     gain = _part(result, "gain")["gain"]
     steady, alternating = gain.sel(momentum=0.9).isel(frequency=[0, -1])
     miss = abs(gain / _theory(gain) - 1).max(skipna=False)
-    last = _part(result, "cycle")["x_history"].sel(optimizer="heavy_ball")[-3:]
+    path = _part(result, "cycle")["x_history"]
+    last = path.sel(optimizer="heavy_ball")[-3:]
     converges, cycles = abs(_part(result, "starts")["x"]) < 1e-9, _cycles(result)
     return [
         ol.Claim.near("β = 0.9: gain on a steady gradient", 10, steady, within=1e-4),
@@ -144,8 +145,16 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
             1e-9,
             abs(np.sort(last) - CYCLE).max(),
         ),
+        # Its first step ends where the curvature is 1/η, and there its error vanishes in two more.
+        ol.Claim.below(
+            "from there, Nesterov's is at the minimum after three steps: distance",
+            1e-9,
+            abs(path.sel(optimizer="nesterov", step=3)),
+        ),
         # There is no closed form: 12% is what a plain loop over the paper's recurrence gives.
-        ol.Claim.near("share of the starts from −5 to 5 that end in it", 0.12, cycles.mean(), 0.01),
+        ol.Claim.near(
+            "share of the starts from −5 to 5 that end in the cycle", 0.12, cycles.mean(), 0.01
+        ),
         ol.Claim.near(
             "share that either cycle or converge",
             1,

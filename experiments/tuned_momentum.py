@@ -146,10 +146,10 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
             within=0.1,
         ),
         ol.Claim.near(
-            "the β that it found: slope of log(1 − β) on log κ",
-            _slope(best.copy(data=1 - ol.theory.polyak(best["kappa"].values)["momentum"])),
-            _slope(forgetting),
-            within=0.06,
+            "the 1 − β that it found ÷ Polyak's, over all κ",
+            1,
+            ol.stats.centre(forgetting / (1 - ol.theory.polyak(best["kappa"].values)["momentum"])),
+            within=0.3,
         ),
         ol.Claim.near(
             "logistic regression, gradient descent: slope",

@@ -90,3 +90,59 @@ def test_steps_of_runs_that_never_arrive_or_take_very_long():
     assert theory.steps([1.0], 1e-6, 2.0**-24) == np.ceil(np.log(1e-6) / np.log1p(-(2.0**-24)))
     with pytest.raises(ValueError, match="finite"):
         theory.steps([1.0, np.nan], 1e-3, 0.1)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_the_path_is_a_plain_loops(nesterov):
+    w, m = [1.0], 0.0
+    for _ in range(30):
+        m = 0.8 * m + 3 * w[-1]
+        w.append(w[-1] - 0.2 * (0.8 * m + 3 * w[-1] if nesterov else m))
+    np.testing.assert_allclose(theory.path(3.0, 30, 0.2, 0.8, nesterov), w, atol=1e-12)
+
+
+def noisy_losses(steps, batch_size, rate, momentum, dim, power=0.0):
+    """The expected loss after each step, from the covariance of (w, m). The settings broadcast."""
+    h = 1 / np.arange(1.0, dim + 1)
+    eta, beta = np.asarray(rate)[..., None] / h**power, np.asarray(momentum)[..., None]
+    ww, wm, mm, losses = 1.0, 0.0, 0.0, []
+    for _ in range(steps):
+        mm = beta**2 * mm + 2 * beta * h * wm + h**2 * ww + h / batch_size
+        cross = beta * wm + h * ww  # of the old w and the new m
+        ww, wm = ww - 2 * eta * cross + eta**2 * mm, cross - eta * mm
+        losses.append(ww @ h / 2)
+    return np.array(losses)
+
+
+@given(
+    steps=st.integers(1, 200),
+    batch_size=st.floats(1, 1e4),
+    share_of_edge=st.floats(0.01, 0.99),
+    momentum=st.floats(0, 0.99),
+    power=st.sampled_from([0.0, 0.5]),
+)
+def test_the_noisy_loss_is_the_recurrences(steps, batch_size, share_of_edge, momentum, power):
+    setting = batch_size, share_of_edge * 2 * (1 + momentum), momentum
+    assert ol.noisy_quadratic.expected_loss(steps, *setting, dim=7, power=power) == pytest.approx(
+        noisy_losses(steps, *setting, 7, power)[-1]
+    )
+
+
+def test_the_noisy_loss_is_that_of_many_runs():
+    problem = ol.problems.noisy_quadratic(4, dim=5, copies=20_000)
+    done = ol.train(problem, ol.sgd(0.3, 0.8), steps=12, progress=False)
+    assert problem.error(done.params) == pytest.approx(
+        ol.noisy_quadratic.expected_loss(12, 4, 0.3, 0.8, dim=5), rel=0.02
+    )
+
+
+@pytest.mark.parametrize("with_momentum", [False, True])
+@pytest.mark.parametrize("batch_size", [32, 1024])
+def test_the_fastest_setting_arrives_then_and_none_on_a_grid_is_sooner(batch_size, with_momentum):
+    steps, *setting = ol.noisy_quadratic.fastest(
+        batch_size, 0.02, with_momentum=with_momentum, dim=10
+    )
+    assert noisy_losses(steps, batch_size, *setting, 10)[-1] <= 0.02
+    momentum = 1 - np.geomspace(0.01, 1, 40)[:, None] if with_momentum else 0.0
+    rate = 2 * (1 + momentum) * np.geomspace(1e-3, 0.99, 80)
+    assert noisy_losses(steps - 1, batch_size, rate, momentum, 10).min() > 0.02
