@@ -96,6 +96,15 @@ def _states(powers: np.ndarray, start: np.ndarray) -> np.ndarray:
     return np.concatenate([states, powers[-1] @ start[..., None]], axis=-1)
 
 
+def _squarings(step: np.ndarray) -> np.ndarray:
+    """The matrices for 1, 2, 4, … steps. `@` takes several times as long on so many small ones."""
+    powers = [np.moveaxis(step, (-2, -1), (0, 1)).copy()]
+    for _ in range(_LONGEST):
+        a = powers[-1]
+        powers.append(a[:, :1] * a[:1] + a[:, 1:] * a[1:])
+    return np.moveaxis(powers, (1, 2), (-2, -1))
+
+
 def _first_passage(step: np.ndarray, start: np.ndarray, tol: float) -> np.ndarray:
     """For each row of modes, how often `step` is applied until the error is at most `tol`.
 
@@ -105,7 +114,7 @@ def _first_passage(step: np.ndarray, start: np.ndarray, tol: float) -> np.ndarra
     """
     roots = np.linalg.eigvals(step)
     turn, contracts = np.abs(np.angle(roots)).max(-1), np.abs(roots).max((-2, -1)) < 1 - 1e-12
-    powers = np.stack(list(itertools.accumulate(range(_LONGEST), lambda a, _: a @ a, initial=step)))
+    powers = _squarings(step)
     found = np.where(np.mean(start[..., 0] ** 2, axis=-1) <= tol**2, 0, np.inf)
     rows = np.flatnonzero(found)
     state, t, level, looked = start[rows], np.zeros(len(rows)), np.zeros(len(rows), int), 0

@@ -1,13 +1,15 @@
 """Intervals over seeds that cover the truth with as few as two. One that cannot be had is infinite.
 
-scipy.stats takes most of a second to import, so each function imports it when called.
+scipy.stats takes most of a second to import, so the distributions come from scipy.special.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 type Resampled = Callable[[np.ndarray], np.ndarray]  # a statistic for each row of drawn seeds
 
@@ -39,22 +41,19 @@ def _too_few(seeds: int, confidence: float) -> bool:
 
 
 def _student(value: float, error: float, seeds: int, confidence: float) -> Estimate:
-    from scipy import stats
-
-    half = float(stats.t.isf((1 - confidence) / 2, seeds - 1) * error)
+    half = float(-special.stdtrit(seeds - 1, (1 - confidence) / 2) * error)
     return Estimate(value, value - half, value + half)
 
 
 def of_median(values: np.ndarray, confidence: float) -> Estimate:
     """The sign test's interval, which holds for any distribution, with infinities too."""
-    from scipy import stats
-
     with np.errstate(invalid="ignore"):  # between two opposite infinities
         value = float(np.median(values))
     if np.isnan(value) or _too_few(len(values), confidence):
         return _unbounded(value)
-    ranks = stats.quantile_test(np.arange(len(values))).confidence_interval(confidence)
-    low, high = np.sort(values)[[int(ranks.low), int(ranks.high)]]
+    below = special.bdtr(np.arange(len(values)), len(values), 0.5)  # so few lie below the median
+    rank = np.count_nonzero(below[1:] <= (1 - confidence) / 2)
+    low, high = np.sort(values)[[rank, -1 - rank]]
     return Estimate(value, float(low), float(high))
 
 
@@ -86,24 +85,16 @@ def by_resampling(statistic: Resampled, seeds: int, size: int, confidence: float
         value = float(statistic(np.arange(seeds)[None])[0])
         if seeds < 2 or np.isnan(value):
             return _unbounded(value)
-        from scipy import stats
-
-        def of_draws(drawn: np.ndarray, axis: int) -> Any:
-            return statistic(np.atleast_2d(drawn)).reshape(drawn.shape[:-1])
-
-        resampled = stats.bootstrap(
-            [np.arange(seeds)],
-            of_draws,
-            n_resamples=int(np.clip(_DRAWS // size, *_RESAMPLES)),
-            batch=max(1, 10**6 // seeds),
-            method="percentile",
-            rng=0,
-        ).bootstrap_distribution
+        rng, count = np.random.default_rng(0), int(np.clip(_DRAWS // size, *_RESAMPLES))
+        batches = itertools.batched(range(count), max(1, 10**6 // seeds), strict=False)
+        resampled = np.concatenate(
+            [statistic(rng.integers(seeds, size=(len(batch), seeds))) for batch in batches]
+        )
     has_spread = np.isfinite([value, *resampled]).all() and not _ties(resampled)
     if not has_spread and _too_few(seeds, confidence):
         return _unbounded(value)
     widening = (seeds / (seeds - 1)) ** 0.5
-    tail = stats.norm.cdf(_student(0, widening, seeds, confidence).low)
+    tail = special.ndtr(_student(0, widening, seeds, confidence).low)
     # A NaN counts against each end. SciPy's percentiles would interpolate between infinities.
     low, high = (
         float(

@@ -137,3 +137,13 @@ def test_raw_steps_give_what_ranked_steps_give(failures):
 def test_raw_steps_are_refused_where_failed_runs_matter(failure, statistic, message):
     with pytest.raises(ValueError, match=rf"{message}.*stats\.ranked"):
         statistic(runs(failure).steps)
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.9, 0.95, 0.999])
+def test_the_intervals_of_a_median_and_a_mean_are_scipys(confidence):
+    for n in (11, 12, 25, 64, 257):
+        values = np.random.default_rng(n).normal(size=n)
+        signs = scipy.stats.quantile_test(values).confidence_interval(confidence)
+        assert intervals.of_median(values, confidence)[1:] == tuple(signs)
+        student = scipy.stats.ttest_1samp(values, 0).confidence_interval(confidence)
+        assert intervals.of_mean(values, confidence)[1:] == pytest.approx(tuple(student))
