@@ -16,7 +16,7 @@ import optax
 from timing import headings, python, row, seconds
 
 import optlab_jax as ol
-from optlab_jax.problems.base import trained, with_trained
+from optlab_jax.problems.base import gradient, trained, with_trained
 
 CASES = "regression:2000", "convnet:500", "characters:400", "characters:2000"
 SEEDS, TUNING_SEEDS = np.arange(16), np.arange(100, 104)
@@ -28,7 +28,9 @@ def pieces(problem, optimizer):
         return params, optimizer(rate).init(trained(params))
 
     def step(rate, seed, t, carry):
-        _, grads, params = problem.gradient(carry[0], jax.random.fold_in(jax.random.key(seed), t))
+        key = jax.random.fold_in(jax.random.key(seed), t)
+        _, grads, kept = gradient(lambda params: problem.evaluate(params, key), carry[0])
+        params = carry[0] if kept is None else carry[0]._replace(state=kept)
         updates, state = optimizer(rate).update(grads, carry[1], trained(params))
         return with_trained(params, optax.apply_updates(trained(params), updates)), state
 

@@ -13,6 +13,8 @@ PARTS = (
     "sweeps",
     "own_loss",
     "advice",
+    "searches",
+    "verdicts",
     "comparisons",
     "interfaces",
     "scaling",

@@ -23,6 +23,14 @@ _TESTS_A_RUN = 200
 _FALSE_VERDICTS = 0.05  # the chance of any, among all pairs
 
 
+def _disappointment(result: xr.Dataset) -> xr.DataArray:
+    """How much worse each best setting scores on the reported seeds than it did in tuning."""
+    chosen = result["trial_setting"] == result["setting"]
+    promised = result["trial_score"].where(chosen).sum("trial", min_count=1)
+    kept = result[result.attrs["tuning_metric"]].where(~result["failed"]).mean("seed")
+    return promised - kept if result.attrs["higher_is_better"] else kept - promised
+
+
 def _differences(result: xr.Dataset) -> dict[str, xr.DataArray]:
     """Every optimizer minus every other, seed by seed, with room for the luck of both searches."""
     higher = bool(result.attrs["higher_is_better"])
@@ -41,6 +49,9 @@ def _differences(result: xr.Dataset) -> dict[str, xr.DataArray]:
         keep_attrs=False,
     )
     own, other = both(result["luck"].fillna(0))
+    # A setting that kept less of its promise than its rival's was fitted to the tuning seeds.
+    excess = np.subtract(*both(_disappointment(result))).fillna(0)
+    own, other = own + excess.clip(0), other + (-excess).clip(0)
     low, high = (low - other, high + own) if higher else (low - own, high + other)
     ahead, behind = (low > 0, high < 0) if higher else (high < 0, low > 0)
     more_failures = np.subtract(*both(result["failed"].sum("seed")))

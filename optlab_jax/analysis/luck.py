@@ -21,7 +21,7 @@ def of(search: Search) -> float:
 
 
 def _of_ranges(search: Search, scores: np.ndarray) -> float:
-    """The spread of the better half of the trials: what the search has not resolved, and noise."""
+    """The spread of the best third of the trials: what the search has not resolved, and noise."""
     means = scores.mean(axis=1)
     sound = np.sort(means[np.isfinite(means)])
     return float(sound[len(sound) // 3] - sound[0])

@@ -17,7 +17,7 @@ from optlab_jax.analysis.spaces import Space
 _SHORT = 1 / 20  # of a whole run
 _SHORT_RUNS = 2, 256  # for each run of the budget, and at most
 _ROUND = 4  # the fewest trials in one
-_TRIALS = 8  # where runs are cheap, so many times the whole trials that are usual
+_TRIALS = 8  # where steps are the score, good runs are cheap: so many times the usual trials
 _PATIENCE = 2  # where steps are the score, a run is cut off at so many times the best one's
 SAFETY_SEEDS = 8  # on which a setting beside divergence must survive a short run
 
@@ -106,8 +106,9 @@ class Search:
 
     def _close_in(self, short: Evidence) -> Asking[None]:
         """Rounds of whole trials. What the budget leaves beyond enough of them goes to seeds."""
-        enough, share = _TRIALS * _usual_runs(self.space), self._patience(short)
-        seeds = int(np.clip(self._affordable(share) // enough, 1, self._seeds))
+        enough, share = _usual_runs(self.space) * _TRIALS**self._timed, self._patience(short)
+        runs = self._affordable(share) if self._timed else self._budget
+        seeds = int(np.clip(runs // enough, 1, self._seeds))
         whole = self.whole = Evidence(self.space, seeds, short.lost)
         while len(whole) < (most := max(enough, self._budget // seeds)):
             reserved = SAFETY_SEEDS * _SHORT * whole.is_beside_divergence()

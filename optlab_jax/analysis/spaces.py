@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -22,17 +22,20 @@ class Range:
     high: float
     _allowed: ClassVar[checks.Range] = checks.FINITE
 
-    def __post_init__(self) -> None:
-        kind = type(self).__name__
-        for end in ("low", "high"):
-            value = checks.number(f"{kind}'s {end}", getattr(self, end), self._allowed)
+    def checked(self, name: str) -> Self:
+        """With plain floats for ends, as the range of `name`; or an error that names it."""
+        kind, ends = type(self).__name__, []
+        for end in (self.low, self.high):
+            value = checks.number(f"each end of {name}'s {kind} range", end, self._allowed)
             if not isinstance(value, float):
-                raise TypeError(f"`{kind}'s {end}` must be one number, but is {value!r}.")
-            object.__setattr__(self, end, value)
-        if self.low == self.high:
-            raise ValueError(f"{self} is empty. Widen it, or give {self.low} as a fixed value.")
-        if self.low > self.high:
-            raise ValueError(f"{self} is reversed. Write {kind}({self.high}, {self.low}).")
+                raise TypeError(f"Each end of `{name}`'s range must be one number, not {end!r}.")
+            ends.append(value)
+        low, high = ends
+        if low == high:
+            raise ValueError(f"The range of `{name}` is empty. Widen it, or give {low} as a value.")
+        if low > high:
+            raise ValueError(f"The range of `{name}` is reversed. Write {kind}({high}, {low}).")
+        return type(self)(low, high)
 
     def at(self, shares: np.ndarray) -> np.ndarray:
         """The values that lie so far along the range."""
@@ -78,7 +81,7 @@ class Space:
                 "`space` must be a dict such as {'learning_rate': ol.Log(1e-4, 1.0)}, not a"
                 f" {type(given).__name__}."
             )
-        ranges = {name: x for name, x in given.items() if isinstance(x, Range)}
+        ranges = {name: x.checked(name) for name, x in given.items() if isinstance(x, Range)}
         for name, x in given.items():
             if isinstance(x, list | tuple) and any(isinstance(each, Range) for each in x):
                 raise TypeError(f"`{name}` has a range inside a list. Give the range alone.")

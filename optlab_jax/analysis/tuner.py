@@ -143,9 +143,8 @@ class Tuner:
         each = np.split(np.arange(len(shares)), np.cumsum(counts)[:-1])
         for (place, ask), rows in zip(asks.items(), each, strict=True):
             for point, row in zip(ask.points, rows, strict=True):
-                if (
-                    share := failed[row].mean()
-                ) or seeds.start == 0:  # not a test of safety, passed
+                share = failed[row].mean()
+                if share or seeds.start == 0:  # a test of safety that it passed is no trial
                     score = np.nan if share else values[row].mean()
                     trial = findings.Trial(point, score, share, trials.steps[row])
                     self._tried[place][point.tobytes()] = trial

@@ -43,7 +43,7 @@ class Factory:
         if not self._accepts(made):
             raise TypeError(
                 f"The {self.role} factory must return {self._wanted},"
-                f" but returned a {type(made).__name__}."
+                f" but returned an object of type {type(made).__name__}."
             )
         return made
 

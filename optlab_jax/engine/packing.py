@@ -88,7 +88,7 @@ def _apply(equation: JaxprEqn, *args: Any) -> Any:
     if name == "scan":
         return jaxprs.scan(how, _call, *args, axis=-1)
     if name == "broadcast_in_dim":
-        return _broadcast(*args, how["shape"], how["broadcast_dimensions"])
+        return _broadcast(args[0], how["shape"], how["broadcast_dimensions"])
     if name == "dot_general":
         return _product(equation, *args)
     if name == "reduce_sum" and _is_wide(equation):
@@ -99,7 +99,7 @@ def _apply(equation: JaxprEqn, *args: Any) -> Any:
         how = how | {"dimension": last - how["dimension"]}
     elif name in ("slice", "pad"):
         how = {k: v[::-1] if isinstance(v, tuple) else v for k, v in how.items()}
-    elif name == "bitcast_convert_type" and equation.outvars[0].aval.shape == types[0].shape:
+    elif name == "bitcast_convert_type" and jaxprs.types(equation.outvars)[0].ndim == last + 1:
         pass
     elif name not in _ELEMENTWISE:  # XLA fuses these transpositions, if it fuses the operation
         found = primitive.bind(*map(_turned, args), **primitive.get_bind_params(how))

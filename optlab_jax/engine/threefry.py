@@ -60,8 +60,8 @@ def rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
         each, shape = of_one, jnp.broadcast_shapes(*(x.shape for x in args))
         for _ in shape:
             each = jax.vmap(each)
-        given = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
-        given = [given, *(jnp.broadcast_to(x, shape) for x in data)]
+        words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
+        given = [words, *(jnp.broadcast_to(x, shape) for x in data)]
         given = lax.optimization_barrier(given)  # or each word of a run's key gets a kernel
         (found,) = jaxprs.call(jaxprs.rewritten(jax.make_jaxpr(each)(*given), _unrolled), *given)
         found = lax.optimization_barrier(found)  # or it is computed anew wherever it is used

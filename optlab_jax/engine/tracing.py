@@ -16,6 +16,7 @@ from optlab_jax.engine import jaxprs, optimizing, shapes
 from optlab_jax.engine.rules import Rules
 from optlab_jax.engine.run import Functions, pooled
 from optlab_jax.engine.traced import Arrays, Draft, Tree
+from optlab_jax.problems import base
 from optlab_jax.problems.base import Part, Problem, Variables, trained, with_trained
 
 _RESERVED = ("status", "steps", "final_loss", "loss")
@@ -106,13 +107,7 @@ class TracedProblem:
         return loss, variables(state)
 
     def _differentiate(self, variables: Tree, *draw: jax.Array) -> Any:
-        def loss(weights: Tree) -> Any:
-            return self._loss(with_trained(variables, weights), *draw)
-
-        differentiate = jax.value_and_grad(loss, has_aux=True, allow_int=True)
-        (value, state), grads = differentiate(trained(variables))
-        # JAX's gradient by a complex number is the conjugate of the direction of ascent.
-        return value, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads), state
+        return base.gradient(lambda variables: self._loss(variables, *draw), variables)
 
     def _trace_error(self) -> Draft:
         if (own := self._problem.error) is None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optlab_jax.signatures import call_with, open_names
 
@@ -110,22 +109,6 @@ class Problem:
             return call_with(self.loss, params, key, **context), None
         return call_with(self.loss_and_state, params, key, **context)
 
-    def gradient(
-        self, params: Params, key: jax.Array, **context: Any
-    ) -> tuple[jax.Array, Params, Params]:
-        """The loss, its gradient by the trained parameters, and `params` with its next state."""
-
-        def objective(weights: Params) -> tuple[Any, Any]:
-            return self.evaluate(with_trained(params, weights), key, **context)
-
-        differentiate = jax.value_and_grad(objective, has_aux=True, allow_int=True)
-        (value, state), grads = differentiate(trained(params))
-        # JAX's gradient by a complex number is the conjugate of the direction of ascent.
-        grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
-        if self.loss_and_state is not None:
-            params = params._replace(state=optax.tree.cast_like(state, params.state))
-        return value, grads, params
-
     def assess(
         self, params: Params, opt_state: Any, rows: int | None = None, step: Any = 1
     ) -> tuple[Any, dict[str, Any]]:
@@ -159,6 +142,17 @@ def trained(params: Params) -> Params:
 
 def with_trained(params: Params, weights: Params) -> Params:
     return params._replace(params=weights) if isinstance(params, Variables) else weights
+
+
+def gradient(
+    evaluate: Callable[[Params], tuple[jax.Array, Params]], params: Params
+) -> tuple[jax.Array, Params, Params]:
+    """A loss, its gradient by the trained parameters, and the state that `evaluate` gives too."""
+    (value, state), grads = jax.value_and_grad(
+        lambda weights: evaluate(with_trained(params, weights)), has_aux=True, allow_int=True
+    )(trained(params))
+    # JAX's gradient by a complex number is the conjugate of the direction of ascent.
+    return value, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads), state
 
 
 def is_key(x: Any) -> bool:

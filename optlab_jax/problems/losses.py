@@ -11,7 +11,7 @@ import numpy as np
 from optlab_jax import checks
 from optlab_jax.problems import data, evaluation, tracing, trees
 from optlab_jax.problems import sampling as draw
-from optlab_jax.problems.base import Params, Part, Problem, Variables, is_key, trained
+from optlab_jax.problems.base import Params, Part, Problem, Variables, gradient, is_key, trained
 from optlab_jax.problems.data import Batch, Split
 from optlab_jax.problems.evaluation import Scores
 from optlab_jax.signatures import call_with, open_names, parameters
@@ -135,8 +135,7 @@ def _check_gaps(name: str, split: Split, score: evaluation.Score, init: Init, ba
 
     def is_finite(rows: Batch) -> jax.Array:
         key = jax.random.key(0)
-        problem = Problem(init, lambda params, key: score(params, rows, key, 1)["loss"])
-        value, grads, _ = problem.gradient(init(key), key)
+        value, grads, _ = gradient(lambda x: (score(x, rows, key, 1)["loss"], None), init(key))
         found = jax.tree.leaves((value, grads if name == "train" else None))
         return jnp.all(jnp.array([jnp.isfinite(x).all() for x in found if x.dtype.kind != "V"]))
 

@@ -5,6 +5,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
@@ -147,3 +148,20 @@ def test_refused_before_any_run(changes, message, monkeypatch):
     monkeypatch.setattr(local.Local, "run", lambda *_: pytest.fail("a run started"))
     with pytest.raises((ValueError, TypeError), match=message):
         compare(**{"problem": toy(), "optimizers": OPTIMIZERS} | changes)
+
+
+def test_a_setting_that_only_suited_the_tuning_seed_wins_no_verdict_for_its_rival():
+    def loss(w, key, run_key):  # on the tuning seed alone, any rate from 0.3 up is perfect
+        lucky = jax.random.key_data(run_key)[1] == 1_000_000
+        return jnp.where(lucky, jnp.maximum(0.3 - w, 0), abs(w - 0.3)) + 0.1
+
+    def optimizer(learning_rate):
+        return optax.stateless(lambda g, w: learning_rate - w)
+
+    spaces = {"a": ol.Linear(0.0, 0.31), "b": ol.Linear(0.0, 3.0)}
+    result = compare(
+        ol.Problem(lambda key: 0.0, loss),
+        {name: (optimizer, {"learning_rate": side}) for name, side in spaces.items()},
+    )
+    pair = result.sel(optimizer="b", versus="a")
+    assert pair.difference > result.luck.sum() and not pair.told_apart

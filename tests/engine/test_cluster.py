@@ -157,3 +157,13 @@ def test_without_dask_the_error_says_how_to_install_it():
             print(error)
     """
     assert "[dask]" in output_of(code)
+
+
+def test_a_search_on_workers_finds_the_same(client):
+    def search(**more):
+        space = {"learning_rate": ol.Log(1e-3, 1.0)}
+        return ol.tune(
+            ol.problems.quadratic(9.0), ol.sgd, space, seeds=2, steps=20, progress=False, **more
+        )
+
+    xr.testing.assert_allclose(search(client=client), search())
