@@ -10,7 +10,7 @@ import numpy as np
 
 from optlab_jax import checks, results, theory
 from optlab_jax.diagnostics import spectra
-from optlab_jax.diagnostics.hessians import flatten, hessian_product
+from optlab_jax.diagnostics.hessians import Product, flatten, hessian_product
 from optlab_jax.diagnostics.layers import by_layer
 from optlab_jax.problems import trees
 from optlab_jax.problems.base import Params, Problem, Variables, trained, with_trained
@@ -216,10 +216,9 @@ def diagnose(
         )
     context = data, steps if np.ptp(gradients, axis=0).any() else steps[:1], at
 
-    def product(context: Any, vector: jax.Array) -> jax.Array:
+    def product(context: spectra.Context) -> Product:
         data, steps, at = context
-        each = jax.lax.map(lambda t: hessian_product(lambda w: loss(data, t, w), at)(vector), steps)
-        return each.mean(axis=0)
+        return hessian_product(lambda w: jax.vmap(lambda t: loss(data, t, w))(steps).mean(), at)
 
     hessian: Hessian = (
         spectra.Dense(product, context, at)

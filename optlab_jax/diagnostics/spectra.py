@@ -1,10 +1,9 @@
 """A Hessian as `diagnose` sees it: a dense matrix if it is small, else its products."""
 
-import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,10 @@ import numpy as np
 import scipy.linalg
 
 from optlab_jax.diagnostics.curvature import SETTLED, lanczos
+from optlab_jax.diagnostics.hessians import Product
 
-Product = Callable[[Any, jax.Array], jax.Array]  # of what it closes over, and a vector
+type Context = tuple[list[jax.Array], jax.Array, jax.Array]  # the data, the steps and the weights
+type ProductAt = Callable[[Context], Product]
 
 _FIRST_ITERATIONS = 40
 _MOST_ITERATIONS = 20_480
@@ -50,10 +51,10 @@ def _scaled(matrix: np.ndarray, scale: np.ndarray, used: np.ndarray) -> np.ndarr
 
 
 class Dense:
-    def __init__(self, product: Product, context: Any, like: jax.Array) -> None:
-        def columns(context: Any) -> jax.Array:
+    def __init__(self, product: ProductAt, context: Context, like: jax.Array) -> None:
+        def columns(context: Context) -> jax.Array:
             units = jnp.eye(like.size, dtype=like.dtype)
-            return jax.lax.map(functools.partial(product, context), units, batch_size=8)
+            return jax.lax.map(product(context), units, batch_size=8)
 
         self._raw = np.asarray(jax.jit(columns)(context), float)
         self._matrix, self._eps = (self._raw + self._raw.T) / 2, float(jnp.finfo(like.dtype).eps)
@@ -90,12 +91,15 @@ class Dense:
 
 
 class MatrixFree:
-    def __init__(self, product: Product, context: Any, like: jax.Array, seconds: float) -> None:
+    def __init__(
+        self, product: ProductAt, context: Context, like: jax.Array, seconds: float
+    ) -> None:
         self._context, self._like, self._seconds = context, like, seconds
         self._rng, self._eps = np.random.default_rng(0), float(jnp.finfo(like.dtype).eps)
 
-        def scaled(context: Any, scale: jax.Array) -> Callable[[jax.Array], jax.Array]:
-            return lambda vector: scale * product(context, scale * vector)
+        def scaled(context: Context, scale: jax.Array) -> Product:
+            times = product(context)
+            return lambda vector: scale * times(scale * vector)
 
         self._product = jax.jit(lambda context, scale, vector: scaled(context, scale)(vector))
         self._lanczos = jax.jit(
