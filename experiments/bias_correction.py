@@ -67,7 +67,7 @@ QUICK = Sizes(transformer_seeds=0, steps=400, rates=(0.005,))
 
 
 def _constant_gradient() -> xr.Dataset:
-    metrics = {
+    metrics: dict[str, Callable[..., jax.Array]] = {
         "m": lambda params, opt_state: optax.tree.get(opt_state, "mu")[0],
         "v": lambda params, opt_state: optax.tree.get(opt_state, "nu")[0],
         "w": lambda variables: variables.params[0],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -25,7 +26,7 @@ Adam      w ← w − η·m̂/(√v̂ + ε)          η, and β or β₁, are se
 """
 TARGET, TRAIN_LOSS, ROWS = 0.01, 0.05, 512
 # Each optimizer in theory. Where noise rules the gradient, Adam divides it by √H; β₁ adds little.
-THEORY = {
+THEORY: dict[str, dict[str, Any]] = {
     "sgd": {"with_momentum": False},
     "momentum": {"with_momentum": True},
     "adam": {"with_momentum": False, "power": 0.5},

@@ -29,7 +29,7 @@ Adam        stable while  λ(η/(√v̂ + ε) · H) < 2(1 + β₁)/(1 − β₁)
 """
 KAPPA, BETA = 10.0, 0.9
 RATES = {"gd": 0.5, "heavy_ball": 0.7, "adam": 0.006}
-# Of the rate times the sharpness (Cohen et al., 2021 and 2022).
+# Of the rate times the sharpness.
 EDGES = {
     "gd": ol.theory.stability_edge(),
     "heavy_ball": ol.theory.stability_edge(BETA),

@@ -47,7 +47,7 @@ class Sizes:
     """Where the seeds start. It seeds the searches too."""
 
 
-QUICK = Sizes(kappas=4, seeds=64, penalties=(1e2, 1e3, 1e4), real_seeds=6)
+QUICK = Sizes(kappas=7, seeds=64, penalties=(1e2, 1e3, 1e4), real_seeds=6)
 
 
 def _quadratic(sizes: Sizes) -> dict[str, xr.Dataset]:
@@ -122,6 +122,7 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
     best, textbook = _recurrence(searched["kappa"])
     converged = np.isfinite(searched).all("seed")
     forgetting = 1 - ol.results.part(result, "searched")["momentum"].where(converged)
+    forgetting /= 1 - ol.theory.polyak(best["kappa"].values)["momentum"]
     local = ol.results.part(result, "real_searched")["condition_number"]
     gd, nesterov = (formulas.sel(optimizer=name) for name in ("gd", "nesterov"))
     # At a rate of 1/κ, Nesterov's roots are repeated along the flattest direction, as Polyak's are.
@@ -145,11 +146,10 @@ def claims(result: xr.DataTree) -> list[ol.Claim]:
             _over_kappa(searched / polyak.where(np.isfinite(polyak))),
             within=0.1,
         ),
-        ol.Claim.near(
-            "the 1 − β that it found ÷ Polyak's, over all κ",
-            1,
-            ol.stats.centre(forgetting / (1 - ol.theory.polyak(best["kappa"].values)["momentum"])),
-            within=0.3,
+        ol.Claim.below(
+            "the factor, either way, between its 1 − β and Polyak's",
+            1.3,
+            ol.stats.centre(np.maximum(forgetting, 1 / forgetting)),
         ),
         ol.Claim.near(
             "logistic regression, gradient descent: slope",

@@ -102,7 +102,7 @@ def _squarings(step: np.ndarray) -> np.ndarray:
     for _ in range(_LONGEST):
         a = powers[-1]
         powers.append(a[:, :1] * a[:1] + a[:, 1:] * a[1:])
-    return np.moveaxis(powers, (1, 2), (-2, -1))
+    return np.moveaxis(np.stack(powers), (1, 2), (-2, -1))
 
 
 def _first_passage(step: np.ndarray, start: np.ndarray, tol: float) -> np.ndarray:

@@ -14,7 +14,7 @@ from scipy import special
 type Resampled = Callable[[np.ndarray], np.ndarray]  # a statistic for each row of drawn seeds
 
 _RESAMPLES = 200, 2000  # between these, as many as make `_DRAWS` draws
-_DRAWS = 10**8
+_DRAWS = 3 * 10**7
 _TIE = 1e-6  # values this close, relative to their size, differ only by float32's rounding
 
 

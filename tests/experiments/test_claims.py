@@ -1,4 +1,4 @@
-"""Each experiment's claims hold, with Optax's optimizers and on other seeds too, and each can fail."""
+"""The experiments' claims hold, for Optax and on other seeds too, and each can fail."""
 
 import dataclasses
 import functools
