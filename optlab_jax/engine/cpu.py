@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optlab_jax.engine import jaxprs, packing, threefry
+from optlab_jax.engine import jaxprs, normals, packing, threefry
 
 _SHORT_SUM, _SHORT_ROW = 256, 8  # terms
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
@@ -91,7 +91,8 @@ def step_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A faster form of an equation, for where it is run often enough to repay its compiling."""
     if arranged := convolution_rule(equation):
         return arranged
-    return (_transposed_products(equation) or _folded_sums(equation)) if _is_on() else None
+    rules = _transposed_products, _folded_sums, normals.rule
+    return next(filter(None, (rule(equation) for rule in rules)), None) if _is_on() else None
 
 
 def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import optlab_jax as ol
-from optlab_jax.engine import execute, jaxprs, packing, threefry
+from optlab_jax.engine import execute, jaxprs, normals, packing, threefry
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="rewrites for a CPU")
 normal = np.random.default_rng(0).standard_normal
@@ -121,6 +121,13 @@ def test_random_numbers_are_jaxs_bit_for_bit(partitionable, x64):
         found, right = rewritten(draws, args, threefry.rule), jax.jit(draws)(*args)
     for ours, theirs in zip(found, jax.tree.leaves(right), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_the_inverse_error_function_is_jaxs_to_its_last_bits():
+    near = np.geomspace(1e-30, 1, 5000)
+    x = np.concatenate([near, near - 1, np.linspace(-1, 1, 5001), [1.5, np.nan]], dtype=np.float32)
+    (found,) = rewritten(lax.erf_inv, [x], normals.rule)
+    np.testing.assert_allclose(found, lax.erf_inv(x), rtol=4e-7, strict=True)
 
 
 @pytest.mark.parametrize("rules", [{"tol": 1e-2, "hold": 2}, {"tol": 1e-2, "test_every": 3}])
