@@ -11,6 +11,7 @@ PARTS = (
     "transforms",
     "precision",
     "sweeps",
+    "limits",
     "own_loss",
     "advice",
     "searches",

@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import held_out  # noqa: F401
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -6,8 +6,8 @@ python benchmarks/tiles.py WORKLOAD ...
 import functools
 import sys
 
+from sweeps import WORKLOADS
 from timing import headings, race, row
-from workloads import WORKLOADS
 
 import optlab_jax as ol
 from optlab_jax.engine import plan
@@ -17,9 +17,12 @@ PLANNED = plan._tile
 
 def scaled(factor, seen, shapes, *args):
     """The planned tile, with each side so many times as long."""
-    sides = zip(PLANNED(shapes, *args), shapes[0], strict=True)
-    seen[:] = (max(1, min(size, round(side * factor))) for side, size in sides)
-    return tuple(seen)
+    tile = PLANNED(shapes, *args)
+    if factor != 1:
+        sides = zip(tile[:2], shapes[0], strict=True)
+        tile = plan.Tile(*(max(1, min(size, round(side * factor))) for side, size in sides))
+    seen[:] = tile
+    return tile
 
 
 def main(names):
@@ -30,7 +33,7 @@ def main(names):
         for factor in factors:
             plan._tile = functools.partial(scaled, factor, tile := [])
             (time,) = race(run, rounds=2)
-            cells.append(f"{tile[0]} × {tile[1]}: {time:.1f} s")
+            cells.append(f"{tile[0]} × {tile[1]}{', packed' * tile[2]}: {time:.1f} s")
         row(name, *cells)
 
 

@@ -112,6 +112,7 @@ def _wine(sizes: Sizes, standardised: bool) -> xr.Dataset:
         seeds=_seeds(sizes, 2),
         steps=sizes.wine_steps,
         metric="validation_loss",
+        tuning_seeds=4 if standardised else 8,  # unscaled, some rates are good on most seeds only
         show=False,
     )
 

@@ -47,7 +47,7 @@ class Sizes:
     """Where the seeds start. It seeds the searches too."""
 
 
-QUICK = Sizes(kappas=7, seeds=64, penalties=(1e2, 1e3, 1e4), real_seeds=6)
+QUICK = Sizes(kappas=7, seeds=64, penalties=(1e2, 5e2, 2.5e3), real_seeds=6)
 
 
 def _quadratic(sizes: Sizes) -> dict[str, xr.Dataset]:

@@ -1,3 +1,5 @@
+import os
+import tempfile
 import types
 
 import hypothesis
@@ -10,6 +12,17 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compiling is most of the time, so all workers and their child processes share a new cache."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

@@ -139,6 +139,9 @@ def pretrained(monkeypatch, compiled_hastily):
     hub = pytest.importorskip("huggingface_hub")
     monkeypatch.syspath_prepend(ROOT / "docs/examples/pretrained")
     finetune = pytest.importorskip("finetune", exc_type=ImportError)
+    # The hub's client overflows on a timeout of weeks, which an environment may set for "none".
+    patience = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+    monkeypatch.setattr(hub.constants, "HF_HUB_ETAG_TIMEOUT", patience)
     try:
         return finetune, hub.snapshot_download(finetune.MODEL, allow_patterns=finetune.bert.FILES)
     except OSError as error:

@@ -173,7 +173,8 @@ def fatally(self, points, share, seeds):
     return ask(self, points, share, seeds)
 search.Search._ask = fatally
 problem = ol.problems.quadratic(9.0, noise=0.1)
-ol.tune(problem, ol.sgd, {"learning_rate": ol.Log(1e-3, 10.0)}, seeds=4, steps=40, store=sys.argv[1])
+space = {"learning_rate": ol.Log(1e-3, 10.0)}
+ol.tune(problem, ol.sgd, space, seeds=4, steps=40, store=sys.argv[1])
 """
 
 

@@ -38,7 +38,7 @@ def long_sweep(**more):
         jnp.linalg.norm,
     )
     axes = {"rate": np.linspace(2e-4, 4e-4, 64)}
-    return sweep(problem, lambda rate: ol.sgd(rate), axes, seeds=128, steps=10**5, tol=1e-6, **more)
+    return sweep(problem, lambda rate: ol.sgd(rate), axes, seeds=128, steps=10**5, tol=1e-2, **more)
 
 
 def test_the_same_result_although_a_worker_is_killed(client, tmp_path, x64):

@@ -123,9 +123,12 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 
 
 LONG = """
-    import sys, jax, numpy as np, optlab_jax as ol
+    import sys, time, jax, numpy as np, optlab_jax as ol
+    from optlab_jax.engine import execute
     jax.config.update("jax_enable_x64", True)
-    axes = {"kappa": np.linspace(1000, 2000, 96), "dim": 64}
+    run = execute.Worker._run  # it takes some seconds, however fast the machine
+    execute.Worker._run = lambda *args: time.sleep(0.04) or run(*args)
+    axes = {"kappa": np.linspace(10, 20, 96), "dim": 200}
     ol.sweep(ol.problems.quadratic, lambda kappa: ol.sgd(1 / kappa), axes,
              seeds=128, steps=10**5, tol=1e-6, store=sys.argv[1], progress=False)
 """
