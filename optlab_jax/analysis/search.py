@@ -2,9 +2,10 @@
 
 Short runs of many Sobol points find where to look. Only whole runs are then believed, since the
 settings that lead early are often not those that win. A model of their scores chooses each next
-round. All trials share their seeds, so that settings differ by more than luck.
+round. A round's trials share their seeds, so that settings differ by more than luck.
 """
 
+import itertools
 import math
 from collections.abc import Generator
 from typing import NamedTuple
@@ -43,10 +44,17 @@ def _usual_runs(space: Space) -> int:
 
 
 class Search:
-    """`seeds` is the most that a trial gets. If it is `timed`, its score is a run's steps."""
+    """`seeds` is the most that a trial gets. If it is `timed`, its score is a run's steps.
 
-    def __init__(self, space: Space, budget: int, seeds: int, timed: bool, seed: int) -> None:
+    If training is `noisy`, rounds take the seeds in turn, so as not to learn one seed's luck.
+    Otherwise a seed is only a start, which shifts all scores alike, and so is best held fixed.
+    """
+
+    def __init__(
+        self, space: Space, budget: int, seeds: int, timed: bool, seed: int, noisy: bool = False
+    ) -> None:
         self.space, self._budget, self._seeds, self._timed = space, budget, seeds, timed
+        self._turns = itertools.count() if noisy and not timed else itertools.repeat(0)
         self.is_exhaustive = space.is_grid and space.combinations <= budget
         self._rng, self.spent = np.random.default_rng(seed), 0.0
         seeds = min(seeds, budget // space.combinations) if self.is_exhaustive else 1
@@ -77,9 +85,13 @@ class Search:
             yield from self._close_in((yield from self._screen()))
             yield from self._choose()
 
-    def _try(self, evidence: Evidence, points: np.ndarray, share: float) -> Asking[None]:
+    def _try(
+        self, evidence: Evidence, points: np.ndarray, share: float, turn: int = 0
+    ) -> Asking[None]:
+        first = turn % (self._seeds // evidence.seeds) * evidence.seeds
         if len(points):
-            evidence.add(points, (yield from self._ask(points, share, range(evidence.seeds))))
+            told = yield from self._ask(points, share, range(first, first + evidence.seeds))
+            evidence.add(points, told)
 
     def _ask(self, points: np.ndarray, share: float, seeds: range) -> Asking[Told]:
         told = yield Ask(points, share, seeds)
@@ -120,7 +132,7 @@ class Search:
             points = short.leaders(count) if starts else whole.proposals(count, self._rng)
             if not len(points):
                 return
-            yield from self._try(whole, points, share)
+            yield from self._try(whole, points, share, next(self._turns))
             share = self._patience(whole)
 
     def _choose(self) -> Asking[None]:

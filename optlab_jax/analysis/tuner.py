@@ -80,9 +80,9 @@ class Tuner:
     def begin(self, members: list[Member], terms: Terms) -> None:
         """Start to compile the groups of the `corners`, each once for all rounds and the report."""
         self._terms, seeds = terms, len(terms.tuning_seeds) - SAFETY_SEEDS
+        kind = terms.objective.timed, terms.search_seed, any(m.group.is_noisy for m in members)
         self._searches = [
-            Search(self.space, terms.budget, seeds, terms.objective.timed, terms.search_seed)
-            for _ in range(self.places)
+            Search(self.space, terms.budget, seeds, *kind) for _ in range(self.places)
         ]
         self._chances = {name for member in members for name in member.group.chance}
         (points, seeds), corners = self._searches[0].usual_round, len(self.space.corners())
@@ -140,11 +140,12 @@ class Tuner:
         self._ways.update(
             way or "a score that is not finite" for way in runs.failure.values[failed]
         )
+        tests_safety = seeds.start >= len(terms.tuning_seeds) - SAFETY_SEEDS
         each = np.split(np.arange(len(shares)), np.cumsum(counts)[:-1])
         for (place, ask), rows in zip(asks.items(), each, strict=True):
             for point, row in zip(ask.points, rows, strict=True):
                 share = failed[row].mean()
-                if share or seeds.start == 0:  # a test of safety that it passed is no trial
+                if share or not tests_safety:
                     score = np.nan if share else values[row].mean()
                     trial = findings.Trial(point, score, share, trials.steps[row])
                     self._tried[place][point.tobytes()] = trial

@@ -27,7 +27,8 @@ def refuse_float64(platform: str, settings: Settings) -> None:
 def block(rules: Rules) -> int:
     """How many steps to take for each turn of a loop, since each turn waits for the host."""
     tests = rules.test_every if rules.test_every > 1 else 0
-    return math.gcd(_BLOCK, tests, rules.record_every or 0)
+    period = math.gcd(tests, rules.record_every or 0)  # no turn should run past a test or record
+    return max(size for size in range(1, _BLOCK + 1) if period % size == 0)
 
 
 def needs_precision(rules: Rules) -> bool:

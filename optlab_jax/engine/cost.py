@@ -99,6 +99,8 @@ def _vectorises(jaxpr: Jaxpr) -> bool:
 def _dearer_when_packed(equation: JaxprEqn) -> int:
     if equation.primitive.name in ("gather", "dynamic_slice"):  # one number at a time, not rows
         return _RANDOM
+    if equation.primitive.name.startswith("random"):  # it fills the registers anyway
+        return 2
     return 1 + any(x.dtype == "float64" for x in jaxprs.types(equation.outvars))
 
 

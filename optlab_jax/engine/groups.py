@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optlab_jax import checks
-from optlab_jax.engine import optimizing
+from optlab_jax.engine import jaxprs, optimizing
 from optlab_jax.engine.axes import Label, Setting, label
 from optlab_jax.engine.factories import Factory
 from optlab_jax.engine.rules import Rules
@@ -38,6 +38,12 @@ class Group:
     checks: list[Check]  # on traced values
     derived: Traced  # those of them that are no axis
     chance: Mapping[str, float]  # the problem's
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether a step draws from its keys."""
+        *_, key, _, run_key = jaxprs.arguments_used(self.functions.step.body)
+        return key or run_key
 
     @property
     def columns(self) -> dict[str, Column]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optlab_jax.engine import accelerator, compile, cpu, hardware, jaxprs, settings
+from optlab_jax.engine import accelerator, compile, cpu, hardware, jaxprs, limits, settings
 from optlab_jax.engine.cost import is_brief
 from optlab_jax.engine.hardware import Hardware, Place
 from optlab_jax.engine.plan import Layout
@@ -68,7 +68,8 @@ class Compiler:
     """What jobs share: threads that compile, their work, and the constants at each place."""
 
     def __init__(self) -> None:
-        self._pool, self._lock = ThreadPoolExecutor(3, "optlab-compile"), threading.Lock()
+        threads = min(3, max(1, limits.cores() - 1))  # tracing and importing keep one core busy
+        self._pool, self._lock = ThreadPoolExecutor(threads, "optlab-compile"), threading.Lock()
         self._programs: dict[Hashable, Future[Callable[..., Tree]]] = {}
         self._placed: dict[Hashable, tuple[Any, jax.Array]] = {}
 

@@ -22,7 +22,7 @@ type Tested = Literal["never", "each step", "with each gradient", "sometimes"]
 NEVER = 2**31 - 1
 RUNNING, REACHED_GOAL, NOT_FINITE = range(3)
 _SMALL = 2**16
-_STRETCH = 16  # a stretch has this many steps, and one more for each so many that went before
+_STRETCH, _GROWTH = 16, 4  # a stretch has so many steps, and one more for each so many before it
 
 
 class Functions[F](NamedTuple):
@@ -128,7 +128,7 @@ class Run:
         def stretch(end: jax.Array, t: jax.Array, state: RunState, careful_until: jax.Array) -> Any:
             # Weights that overflow stay so, and looking for that at each step would cost a fifth.
             # So look after a stretch of steps, and if one has, take them again one at a time.
-            length = jnp.where(t < careful_until, 1, _STRETCH + t // _STRETCH)
+            length = jnp.where(t < careful_until, 1, _STRETCH + t // _GROWTH)
             until = t + jnp.minimum(length, first_end(end, state) - t)
             moved = _if_finite(lax.fori_loop(t, until, self._step, state))
             again = (until > t + 1) & self._in_any(moving(state) & (moved.status == NOT_FINITE))

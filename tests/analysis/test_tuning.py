@@ -91,6 +91,20 @@ def test_a_larger_budget_buys_seeds():
         )
 
 
+@pytest.mark.parametrize(("noise", "seeds"), [(0.0, 1), (0.1, 3)])
+def test_rounds_take_their_seeds_in_turn_only_if_training_is_noisy(noise, seeds, monkeypatch):
+    used, ask = set(), Search._ask
+
+    def watched(self, points, share, seeds):
+        used.update(seeds if share == 1 else ())
+        return ask(self, points, share, seeds)
+
+    monkeypatch.setattr(Search, "_ask", watched)
+    problem = ol.problems.quadratic(9.0, noise=noise)
+    found = tune(problem, ol.sgd, RATE, steps=40)
+    assert len(used) == seeds and (found.trial_steps == 40).sum() == 10
+
+
 def test_the_result_is_a_sweep_at_the_best_setting_on_fresh_seeds():
     found = tune(toy(), ol.sgd, RATE)
     rate = found.learning_rate.item()
