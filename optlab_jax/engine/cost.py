@@ -14,7 +14,7 @@ from optlab_jax.engine.run import Functions
 from optlab_jax.engine.traced import Traced
 
 _RANDOM = 40  # one random number costs about so many additions
-_MULTIPLY_ADD = 0.15  # and one of these inside a matrix product, so many
+_MULTIPLY_ADD = 0.5  # and one of these inside a matrix product, so many
 _OPTIMISING = 1e7  # and optimising one equation takes as long as so many that are not
 _LIBRARY = ("dot", "conv_", "sort", "gather", "scatter")
 _UNFUSED = (*_LIBRARY, "random", "reduce")

@@ -21,7 +21,7 @@ from optlab_jax.engine.trials import partition
 # `python benchmarks/tiles.py` times the other layouts beside the one that these choose.
 _OPERATION = 2000  # on a CPU, the fixed cost of an operation, in additions
 _PACK = 32  # runs: LLVM unrolls a loop over fewer, in place of vectorising it
-_PACKED, _MOST_PACKED = 0.5, 16_000  # the time of packed work, and beyond how much it spills
+_PACKED, _MOST_PACKED = 0.5, 32_000  # the time of packed work, and beyond how much it spills
 _WHOLE_LOOP = 16_000  # a step with less work is compiled as one piece, and that cost is a twentieth
 _REGISTERS = 1000  # one run with less work stays in registers, where it takes a third of the time
 _BATCHED = 1.25  # a run takes so much longer under vmap
