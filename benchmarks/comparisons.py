@@ -18,7 +18,7 @@ from timing import headings, python, row, seconds
 import optlab_jax as ol
 from optlab_jax.problems.base import gradient, trained, with_trained
 
-CASES = "regression:2000", "convnet:500", "characters:400", "characters:2000"
+CASES = "regression:2000", "convnet:500", "characters:400"
 SEEDS, TUNING_SEEDS = np.arange(16), np.arange(100, 104)
 
 

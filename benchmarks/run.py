@@ -15,6 +15,7 @@ PARTS = (
     "own_loss",
     "advice",
     "searches",
+    "many_searches",
     "verdicts",
     "comparisons",
     "interfaces",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ class Sizes:
     """Where the seeds start. It seeds the searches too."""
 
 
-QUICK = Sizes(kappas=4, largest_kappa=1e4, budget=16)
+QUICK = Sizes(kappas=4, largest_kappa=1e4, rates=9, budget=16)
 
 
 def _rescaled(scale: float) -> optax.GradientTransformation:
@@ -104,15 +105,22 @@ def _wine(sizes: Sizes, standardised: bool) -> xr.Dataset:
         "sgd": (ol.sgd, {"learning_rate": np.logspace(-7, 0, sizes.rates), "momentum": 0.9}),
         "adam": (ol.adam, {"learning_rate": np.logspace(-5, 0, sizes.rates)}),
     }
-    problem = ol.from_flax(ol.networks.MLP([64, 3]), *data, batch_size=32)
-    # Tuned for the loss: among 38 validation wines, accuracy moves in steps of 2.6 points.
+    model, (inputs, labels) = ol.networks.MLP([64, 3]), data.validation
+    problem = ol.from_flax(model, *data, batch_size=32)
+
+    def brier(params: optax.Params) -> jax.Array:
+        """Among 38 wines accuracy is coarse, and one confident mistake rules the cross-entropy."""
+        chances = jax.nn.softmax(jnp.asarray(model.apply({"params": params}, inputs)))
+        return jnp.sum((chances - jax.nn.one_hot(labels, 3)) ** 2, axis=1).mean()
+
+    metrics: dict[str, Any] = {**(problem.metrics or {}), "validation_error": brier}
     return ol.compare(
-        problem,
+        dataclasses.replace(problem, metrics=metrics),
         optimizers,
         seeds=_seeds(sizes, 2),
         steps=sizes.wine_steps,
-        metric="validation_loss",
-        tuning_seeds=4 if standardised else 8,  # unscaled, some rates are good on most seeds only
+        metric="validation_error",
+        tuning_seeds=16,  # unscaled, a high rate is the best on most seeds, and ruins the rest
         show=False,
     )
 

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 type Scalar = jax.Array | np.number
 type Leaves = list[jax.Array]
+type Path = tuple[Leaves, Leaves]  # variables and optimizer states, each stacked over some steps
 type Tested = Literal["never", "each step", "with each gradient", "sometimes"]
 
 NEVER = 2**31 - 1
@@ -50,6 +52,9 @@ class RunState(NamedTuple):
     status: jax.Array
 
 
+type AtStep = tuple[jax.Array, RunState]  # the tile's step t, and a run's state there
+
+
 class Goal(NamedTuple):
     """The rules for stopping, as values, so that others need no other program."""
 
@@ -67,7 +72,9 @@ class Run:
     lanes: tuple[str, ...]
     block: int | None  # if the host decides each turn of a loop, how many steps make a turn
 
-    def _draw(self, step: Any, key_step: Any = None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _draw(
+        self, step: ArrayLike, key_step: ArrayLike | None = None
+    ) -> tuple[jax.Array, ArrayLike, jax.Array]:
         """The key of a step, the step, and the run's own key."""
         key = self.functions.key(self.seed)
         return jax.random.fold_in(key, step if key_step is None else key_step), step, key
@@ -85,7 +92,7 @@ class Run:
 
     def advance(
         self, state: RunState, steps: jax.Array, goal: Goal, t: jax.Array, ends: jax.Array
-    ) -> tuple[RunState, tuple[Leaves, Leaves]]:
+    ) -> tuple[RunState, Path]:
         """Go from step t to each of `ends` in turn, but not beyond `steps`.
 
         Return the state there, and the path: what is to be measured at each of the ends.
@@ -100,7 +107,7 @@ class Run:
 
             return _while(going, body, carry, block)
 
-        def one_step(t: jax.Array, state: RunState) -> tuple[jax.Array, RunState]:
+        def one_step(t: jax.Array, state: RunState) -> AtStep:
             moved = self._step(t, state)
             each = self.tested == "each step"
             moved = self._test(t + 1, moved, goal) if each else _if_finite(moved)
@@ -109,7 +116,7 @@ class Run:
         def first_end(end: jax.Array, state: RunState) -> jax.Array:
             return jnp.minimum(end, self._of_all(jnp.where(moving(state), steps, NEVER)).min())
 
-        def until_one_stops(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+        def until_one_stops(end: jax.Array, t: jax.Array, state: RunState) -> AtStep:
             # Holding the stopped runs still at each step would copy every state. So all move, and
             # those are put back afterwards.
             wanted, until = moving(state), first_end(end, state)
@@ -120,7 +127,7 @@ class Run:
             )
             return t, _select(wanted, moved, state)
 
-        def test_then_step(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+        def test_then_step(end: jax.Array, t: jax.Array, state: RunState) -> AtStep:
             # Where the error is the loss, the gradient at the same weights has it for nothing.
             state = _select(state.status == RUNNING, self._test(t, state, goal), state)
             return t + 1, _select(moving(state) & (t < end), self._step(t, state), state)
@@ -151,14 +158,14 @@ class Run:
                 return loop(one_step, end, t, state, block=self.block or 1)[1]
             return loop(functools.partial(stretch, end), end, t, state, t)[1]
 
-        def to_next_test(end: jax.Array, t: jax.Array, state: RunState) -> Any:
+        def to_next_test(end: jax.Array, t: jax.Array, state: RunState) -> AtStep:
             until = t + jnp.minimum(end - t, goal.test_every - t % goal.test_every)
             state = steps_until(until, t, state)
             due = until % goal.test_every == 0
             tested = lax.cond(due, lambda: self._test(until, state, goal), lambda: state)
             return until, _select((state.status == RUNNING) & (state.step == until), tested, state)
 
-        def leg(carry: tuple[jax.Array, RunState], end: jax.Array) -> Any:
+        def leg(carry: AtStep, end: jax.Array) -> tuple[AtStep, Path]:
             if self.tested == "sometimes":
                 state = loop(functools.partial(to_next_test, end), end, *carry)[1]
             else:
@@ -187,14 +194,14 @@ class Run:
         return _select(moving, moved, state) if self.lanes else moved  # alone, its loop has ended
 
     def measure(
-        self, path: Any, step: jax.Array, steps: jax.Array, ends: jax.Array, wanted: jax.Array
+        self, path: Path, step: jax.Array, steps: jax.Array, ends: jax.Array, wanted: jax.Array
     ) -> Any:
         """The measurements along a path, at its ends from `wanted[0]` to before `wanted[1]`.
 
         The run has reached `step`, of at most `steps`.
         """
 
-        def at(i: Any) -> Any:
+        def at(i: int | jax.Array) -> Any:
             draw = self._draw(jnp.minimum(ends[i], step) + 1, jnp.minimum(ends[i], steps) + 1)
             return self.functions.measure(*jax.tree.map(lambda x: x[i], path), *draw)
 
