@@ -61,21 +61,6 @@ def bag_of_words():
 
 
 @workload
-def phase_retrieval():
-    """A signal of 20 numbers from 120 squares, in float64, to a tolerance on the loss."""
-    jax.config.update("jax_enable_x64", True)
-    probes = normal(120, 20).astype(float) / 20**0.5
-    squares = (probes @ normal(20)) ** 2
-    return call(
-        lambda key: jax.random.normal(key, (20,)),
-        lambda w, key: jnp.mean(((probes @ w) ** 2 - squares) ** 2),
-        lambda learning_rate: optax.sgd(learning_rate, 0.6),
-        rates(1e-3, 0.5, 60),
-        seeds=80, steps=15_000, tol=1e-10,
-    )  # fmt: skip
-
-
-@workload
 def wide_layer():
     """One hidden layer of 512 units; few runs."""
     x = normal(2000, 200)

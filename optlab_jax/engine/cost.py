@@ -101,7 +101,8 @@ def _dearer_when_packed(equation: JaxprEqn) -> int:
         return _RANDOM
     if equation.primitive.name.startswith("random"):  # it fills the registers anyway
         return 2
-    return 1 + any(x.dtype == "float64" for x in jaxprs.types(equation.outvars))
+    wide = any(x.dtype == "float64" for x in jaxprs.types(equation.outvars))
+    return (1 + wide) * (3 if equation.primitive is lax.dot_general_p else 1)  # with no library
 
 
 def _packed_work(functions: Iterable[Traced]) -> float:
