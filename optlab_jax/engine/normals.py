@@ -31,7 +31,7 @@ def _erf_inv(x: jax.Array) -> jax.Array:
     w = lax.optimization_barrier(-jnp.log(1 - x * x))
     middle = w < 5
     w = jnp.where(middle, w - 2.5, jnp.sqrt(w) - 3)
-    terms = (jnp.where(middle, *map(x.dtype.type, pair)) for pair in _COEFFICIENTS)
+    terms = (jnp.where(middle, x.dtype.type(a), x.dtype.type(b)) for a, b in _COEFFICIENTS)
     factor = functools.reduce(lambda total, term: total * w + term, terms)
     return x * jnp.where(abs(x) == 1, jnp.inf, factor)
 

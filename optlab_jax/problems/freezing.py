@@ -1,7 +1,7 @@
 """The part of a model that no run changes, which all runs share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import nnx, traverse_util
@@ -48,7 +48,7 @@ def trained_paths(params: Params, trainable: Trainable | None) -> set[Path]:
         if isinstance(choice, str):
             found = {p for p in leaves if f"/{choice}/" in f"/{'/'.join(map(str, p))}/"}
         else:
-            test = nnx.filterlib.to_predicate(choice)
+            test = nnx.filterlib.to_predicate(cast("nnx.filterlib.Filter", choice))
             found = {path for path, x in leaves.items() if test(path, x)}
         if not found:
             names = dict.fromkeys(name for path in leaves for name in path)
