@@ -133,6 +133,8 @@ def rule(equation: JaxprEqn) -> Callable[..., list[jax.Array]] | None:
     parts = jaxprs.inner(equation) if equation.primitive is lax.while_p else []
     if not parts or any(jaxprs.has_while(x) or not can_pack(x) for x in parts):
         return None
+    if jaxprs.types(equation.params["cond_jaxpr"].outvars)[0].ndim:  # each run has its own turns
+        return None
     loop = functools.partial(jaxprs.loop, equation.params, _call)
     whole = xla_metadata_call(loop, xla_cpu_small_call="true", inlineable="false")
     return lambda *args: list(map(_turned, whole(*map(_turned, args))))

@@ -159,3 +159,33 @@ def test_runs_that_are_gathered_as_others_stop_end_as_in_a_plain_loop(rules, x64
     use_layout(monkeypatch, 1, 1, tiles=63, slots=2)
     right = run(steps=lambda learning_rate: 150 if learning_rate < 0.01 else 200)
     xr.testing.assert_allclose(found, right, rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_unusual_weights_branches_and_keys_in_the_state(dtype, monkeypatch):
+    @jax.checkpoint
+    def loss(w, key, step):
+        squares = abs(w - 0.5).astype(jnp.float32) ** 2
+        return lax.cond(step % 2, jnp.sum, lambda x: 2 * x[::-1, 1:].sum(), squares)
+
+    problem = ol.Problem(
+        lambda key: jax.random.uniform(key, (3, 5)).astype(dtype),
+        lambda w, key, step: loss(w, key, step),
+        metrics={"w": abs},
+    )
+    noise, found, packed = optax.add_noise(1e-4, 0.5, 0), [], []
+    rule = packing.rule
+    monkeypatch.setattr(packing, "rule", lambda e: packed.append(new := rule(e)) or new)
+    for layout in ((32, 1, 1, 1, True), (1, 1)):
+        use_layout(monkeypatch, *layout)
+        found.append(sweep(problem, optax.chain(noise, ol.sgd(0.05, 0.5)), seeds=9, steps=6).w)
+    assert any(packed)
+    np.testing.assert_allclose(*found, atol=4 * float(jnp.finfo(dtype).eps))
+
+
+def test_a_line_search_whose_turns_differ_from_run_to_run(x64, monkeypatch):
+    problem = ol.Problem(lambda key: jax.random.normal(key, (2,)), lambda w, key: jnp.sum(w**4))
+    optimizer = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(9))
+    use_layout(monkeypatch, 32, 1, packed=True)
+    found = sweep(problem, optimizer, seeds=20, steps=4)
+    assert_same(found.isel(seed=17), by_hand(problem, optimizer, 17, 4))
