@@ -41,6 +41,11 @@ class Terms(NamedTuple):
     seeds: np.ndarray  # those that are reported
     folder: Path | None
 
+    @property
+    def trial_seeds(self) -> int:
+        """How many of the `tuning_seeds` are those of the trials."""
+        return len(self.tuning_seeds) - SAFETY_SEEDS
+
 
 class Tuner:
     """`name` is None if the engine has no dict of optimizers. A `place` is a point of `over`."""
@@ -79,10 +84,11 @@ class Tuner:
 
     def begin(self, members: list[Member], terms: Terms) -> None:
         """Start to compile the groups of the `corners`, each once for all rounds and the report."""
-        self._terms, seeds = terms, len(terms.tuning_seeds) - SAFETY_SEEDS
-        kind = terms.objective.timed, terms.search_seed, any(m.group.is_noisy for m in members)
+        self._terms = terms
+        timed, noisy = terms.objective.timed, any(member.group.is_noisy for member in members)
         self._searches = [
-            Search(self.space, terms.budget, seeds, *kind) for _ in range(self.places)
+            Search(self.space, terms.budget, terms.trial_seeds, timed, terms.search_seed, noisy)
+            for _ in range(self.places)
         ]
         self._chances = {name for member in members for name in member.group.chance}
         (points, seeds), corners = self._searches[0].usual_round, len(self.space.corners())
@@ -140,7 +146,7 @@ class Tuner:
         self._ways.update(
             way or "a score that is not finite" for way in runs.failure.values[failed]
         )
-        tests_safety = seeds.start >= len(terms.tuning_seeds) - SAFETY_SEEDS
+        tests_safety = seeds.start >= terms.trial_seeds
         each = np.split(np.arange(len(shares)), np.cumsum(counts)[:-1])
         for (place, ask), rows in zip(asks.items(), each, strict=True):
             for point, row in zip(ask.points, rows, strict=True):

@@ -91,8 +91,9 @@ def step_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A faster form of an equation, for where it is run often enough to repay its compiling."""
     if arranged := convolution_rule(equation):
         return arranged
-    rules = _transposed_products, _folded_sums, normals.rule
-    return next(filter(None, (rule(equation) for rule in rules)), None) if _is_on() else None
+    if not _is_on():
+        return None
+    return _transposed_products(equation) or _folded_sums(equation) or normals.rule(equation)
 
 
 def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
