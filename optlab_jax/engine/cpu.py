@@ -96,6 +96,11 @@ def step_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     return _transposed_products(equation) or _folded_sums(equation) or normals.rule(equation)
 
 
+def packed_rule(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The same for a run that is to be packed."""
+    return packing.step_rule(equation) if _is_on() else None
+
+
 def _folded_sums(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A short sum along a last axis that is first folded in halves, which loses fewer digits.
 

@@ -159,12 +159,11 @@ def surroundings(job: Job, place: Place) -> Iterator[None]:
 
 def _adapted(function: Traced, program: str, job: Job) -> Traced:
     """A function in the form that suits the hardware."""
-    if job.machine.is_cpu:
-        rule = (
-            cpu.step_rule
-            if program == "advance" and not job.layout.packed
-            else cpu.convolution_rule
-        )
+    rule: jaxprs.Rule
+    if job.machine.is_cpu and program == "advance":
+        rule = cpu.packed_rule if job.layout.packed else cpu.step_rule
+    elif job.machine.is_cpu:
+        rule = cpu.convolution_rule
     elif accelerator.needs_precision(job.rules):
         rule = accelerator.full_precision
     else:

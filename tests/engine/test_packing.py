@@ -33,7 +33,7 @@ def assert_same_in_a_loop(function, args, *rules):
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
         return lax.fori_loop(0, turns, lambda *_: function(*args), blank)
 
-    found = rewritten(looped, (1, *args), *rules, packing.rule)
+    found = rewritten(looped, (1, *args), packing.step_rule, *rules, packing.rule)
     for ours, right in zip(found, jax.tree.leaves(jax.jit(function)(*args)), strict=True):
         np.testing.assert_allclose(ours, right, rtol=1e-11, atol=1e-12, strict=True)
 
@@ -55,9 +55,21 @@ def test_any_product_and_sum(counts, data):
                 lax.dot_general(a, b, numbers),
                 a.sum(numbers[0][0]),
                 b.max(numbers[0][1]),
+                (a > 2).any(numbers[0][0]),
             ),
             [normal([sizes[x] for x in order]) for order in orders],
         )
+
+
+@pytest.mark.parametrize("size", [0, 1, 4, 5, 7, 16, 23, 70])
+def test_reductions_of_any_length_keep_nan_and_infinity(size, x64):
+    def reductions(x):
+        extremes = x.max(1, initial=-9), x.min(1, initial=9)
+        return x.sum(1), x @ x[0], *extremes, (x > 1).any(1), (x > -2).all(1)
+
+    x = normal((4, size))
+    x[1, -1:], x[2, :1], x[3, size // 2 :][:1] = np.nan, np.inf, -np.inf
+    assert_same_in_a_loop(reductions, [x])
 
 
 def test_every_operation_that_can_be_packed(x64):
@@ -78,7 +90,8 @@ def test_every_operation_that_can_be_packed(x64):
             [~n, x**3, lax.clamp(0.2, x, y), jnp.where(x > y, x, 1), jnp.copy(x), x.min(0)],
             [(x > 0.5).any(1), (x > 0.1).all(0), x.max(), x[:0].sum(0), x.T.ravel(), x[::-1, 1::2]],
             [jnp.pad(x, ((1, 2), (0, 3))), jnp.concatenate([x, y], 1), jnp.stack([x, y], 1)],
-            [jnp.split(x, [2], 1), jnp.unstack(x), x[n[0] % 3], x[0]],
+            [jnp.split(x, [2], 1), jnp.unstack(x), x[n[0] % 3], x[0], jnp.stack([x, y], -1)],
+            [x[None, :, None].transpose(1, 3, 0, 2).squeeze(2), jnp.unstack(x, axis=1)],
             [x.view(jnp.uint64), x.view(jnp.uint32), x + jnp.arange(5), x @ y.T],
             jax.grad(lambda x: jnp.sum(x * jnp.sin(x)))(x),
             lax.scan(lambda c, row: (c * row + 1, c), y[0], x, reverse=True),
