@@ -15,6 +15,7 @@ from optlab_jax.engine.traced import Traced, Tree
 
 _RANDOM = 40  # one random number costs about so many additions
 _MULTIPLY_ADD = 0.5  # and one of these inside a matrix product, so many
+_READ = 4  # and a number of its factors, which the library first copies, so many
 _OPTIMISING = 1e7  # and optimising one equation takes as long as so many that are not
 _UNFILLED = 3  # work on short rows takes so much longer
 _LIBRARY = ("dot", "conv_", "sort", "gather", "scatter")
@@ -85,7 +86,7 @@ def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[
                 kind |= each
             if kind == _SEED | _POINT and equation.primitive is lax.dot_general_p:  # it reads much
                 for atom, each in zip(equation.invars, given, strict=True):
-                    work[each] += _size(atom.aval) * (each != kind)
+                    work[each] += _READ * _size(atom.aval) * (each != kind)
             work[kind] += _work_of(jaxpr.replace(eqns=[equation]))
             made = [kind] * len(equation.outvars)
         varies |= zip(map(id, equation.outvars), made, strict=True)

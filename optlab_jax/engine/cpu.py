@@ -155,7 +155,10 @@ def _transposed_products(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     summed, batch = equation.params["dimension_numbers"]
     factors = zip(jaxprs.types(equation.invars), summed, batch, strict=True)
     slow = all(
-        x.dtype == jnp.float32 and x.size and axes and x.ndim - 1 not in (*axes, *kept)
+        x.dtype in (jnp.float32, jnp.float64)
+        and x.size
+        and axes
+        and x.ndim - 1 not in (*axes, *kept)
         for x, axes, kept in factors
     )
     return functools.partial(_by_rows, **equation.params) if slow else None

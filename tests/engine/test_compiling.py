@@ -35,9 +35,11 @@ def test_a_product_by_rows_is_the_same_product(counts, data):
     sizes = {letter: data.draw(st.integers(1, 6)) for letter in "abcdefgh"}
     orders = [[*data.draw(st.permutations(batch + summed + x[1:])), x[0]] for x in frees]
     numbers = [[[order.index(x) for x in kind] for order in orders] for kind in (summed, batch)]
-    args = [normal([sizes[x] for x in order], np.float32) for order in orders]
+    dtype, atol = data.draw(st.sampled_from([(np.float32, 1e-5), (np.float64, 1e-13)]))
+    args = [normal([sizes[x] for x in order], dtype) for order in orders]
     product = functools.partial(lax.dot_general, dimension_numbers=numbers)
-    assert_same_when_rewritten(product, args, cpu._transposed_products, 1e-5)
+    with jax.enable_x64(dtype is np.float64):
+        assert_same_when_rewritten(product, args, cpu._transposed_products, atol)
 
 
 @given(dimensions=st.integers(1, 3), data=st.data())
