@@ -9,89 +9,115 @@ from workloads import call, cross_entropy, normal, normals, rates, rng, workload
 
 
 @workload
-def springs():
-    """A chain of 24 stiffening springs, to a tolerance on its shape."""
-    rest = np.linspace(0, 1, 24, dtype=np.float32)
+def charges():
+    """12 charges on a sphere, until their energy is near the icosahedron's."""
+    apart = 1 - np.eye(12, dtype=np.float32)
+
+    def loss(w, key=None):
+        x = w / jnp.linalg.norm(w, axis=1, keepdims=True)
+        squares = jnp.sum((x[:, None] - x) ** 2, -1)
+        return jnp.sum(apart * jax.lax.rsqrt(squares + 1 - apart)) / 2
+
+    return call(
+        lambda key: jax.random.normal(key, (12, 3)),
+        loss,
+        optax.sgd,
+        rates(1e-4, 1e-2, 24) | {"momentum": np.linspace(0, 0.9, 6)},
+        error=lambda w: jnp.abs(loss(w) - 49.165253),
+        seeds=24, steps=5000, tol=1e-3,
+    )  # fmt: skip
+
+
+@workload
+def eigenvector():
+    """The lowest Rayleigh quotient of a tridiagonal matrix, to a tolerance on the direction."""
+    lowest = np.sin(np.pi * np.arange(1, 49, dtype=np.float32) / 49)
+    lowest /= np.linalg.norm(lowest)
 
     def loss(w, key):
-        stretch = jnp.diff(jnp.pad(w - rest, 1))
-        return jnp.sum(stretch**2 + 0.1 * stretch**4)
+        return 2 - 2 * (w[1:] @ w[:-1]) / (w @ w)
 
     return call(
-        lambda key: 0.3 * jax.random.normal(key, (24,)),
+        lambda key: jax.random.normal(key, (48,)),
         loss,
-        lambda learning_rate, momentum: optax.sgd(learning_rate, momentum, nesterov=True),
-        rates(1e-3, 0.2, 40) | {"momentum": np.linspace(0, 0.97, 20)},
-        error=lambda w: jnp.abs(w - rest).max(),
-        seeds=32, steps=20_000, tol=1e-3,
+        lambda learning_rate: optax.sgd(learning_rate, 0.8),
+        rates(0.03, 10, 60),
+        error=lambda w: jnp.linalg.norm(w - (w @ lowest) * lowest) / jnp.linalg.norm(w),
+        seeds=200, steps=30_000, tol=1e-3,
     )  # fmt: skip
 
 
 @workload
-def bag_of_words():
-    """Mean embeddings of 20 tokens, then a hidden layer."""
-    tokens = rng.integers(0, 300, (4000, 20), np.int32)
-    labels = (tokens[:, :4].sum(1) // 300).astype(np.int32)
+def tournament():
+    """The strengths of 200 players, from minibatches of their games."""
+    pairs, strengths = rng.integers(0, 200, (20_000, 2), np.int32), normal(200)
+    won = (strengths[pairs] @ [1, -1] + rng.logistic(size=20_000) > 0).astype(np.float32)
 
-    def loss(p, batch):
-        hidden = jax.nn.relu(p[0][batch[0]].mean(1) @ p[1])
-        return cross_entropy(hidden @ p[2], batch[1]).mean()
+    def loss(w, batch):
+        lead = w[batch[0][:, 0]] - w[batch[0][:, 1]]
+        return optax.sigmoid_binary_cross_entropy(lead, batch[1]).mean() + 1e-4 * w @ w
 
     def init(key):
-        return normals(key, (300, 24), (24, 48), (48, 4))
+        return 0.1 * jax.random.normal(key, (200,))
 
-    data, axes = (tokens, labels), rates(1e-4, 3e-3, 9)
-    return own_loss(loss, init, data, 32, optax.lamb, axes, seeds=20, steps=1000)
+    axes = rates(1e-2, 1, 20)
+    return own_loss(loss, init, (pairs, won), 64, optax.adagrad, axes, seeds=64, steps=3000)
 
 
 @workload
-def wide_layer():
-    """One hidden layer of 512 units; few runs."""
-    x = normal(2000, 200)
-    y = np.sin(x[:, :3])
+def counts():
+    """A Poisson regression with clipped gradients and a schedule; histories."""
+    x = normal(10_000, 30)
+    y = rng.poisson(np.exp(x @ normal(30) / 8)).astype(np.float32)
 
     def loss(p, batch):
-        return optax.huber_loss(jax.nn.gelu(batch[0] @ p[0]) @ p[1], batch[1]).mean()
+        log_rate = batch[0] @ p[0] + p[1]
+        return jnp.mean(jnp.exp(log_rate) - batch[1] * log_rate)
 
     def init(key):
-        return normals(key, (200, 512), (512, 3))
+        return 0.05 * jax.random.normal(key, (30,)), jnp.zeros(())
 
-    return own_loss(loss, init, (x, y), 128, optax.lion, rates(1e-5, 3e-4, 4), seeds=5, steps=600)
+    def optimizer(learning_rate, limit):
+        schedule = optax.cosine_decay_schedule(learning_rate, 5000)
+        return optax.chain(optax.clip_by_global_norm(limit), optax.adam(schedule))
+
+    axes = rates(1e-4, 0.03, 16) | {"limit": np.array([0.3, 1.0, 3.0, 10.0])}
+    return own_loss(loss, init, (x, y), 48, optimizer, axes, seeds=40, steps=5000, record_every=500)
 
 
 @workload
-def bandit():
-    """A policy gradient over 10 arms, with noisy rewards; histories."""
-    means = normal(10)
+def normalised():
+    """Two residual blocks with layer normalisation."""
+    x = normal(3000, 20)
+    labels = (np.sin(x[:, :6]) * x[:, 6:12]).argmax(1).astype(np.int32)
 
-    def loss(logits, key):
-        pull, noise = jax.random.split(key)
-        chosen = jax.nn.one_hot(jax.random.categorical(pull, logits), 10)
-        reward = chosen @ means + jax.random.normal(noise)
-        return -reward * (chosen @ jax.nn.log_softmax(logits)) + 0.01 * logits @ logits
+    def loss(p, batch):
+        hidden = batch[0] @ p[0]
+        for up, down in (p[1:3], p[3:5]):
+            hidden += jax.nn.silu(jax.nn.standardize(hidden) @ up) @ down
+        return cross_entropy(hidden @ p[5], batch[1]).mean()
 
-    return call(
-        lambda key: jnp.zeros(10),
-        loss,
-        optax.rmsprop,
-        rates(1e-4, 1e-2, 12),
-        seeds=1000, steps=3000, record_every=300,
-    )  # fmt: skip
+    def init(key):
+        return normals(key, (20, 24), *[(24, 72), (72, 24)] * 2, (24, 6))
+
+    axes = rates(1e-4, 3e-3, 8)
+    return own_loss(loss, init, (x, labels), 40, optax.adamw, axes, seeds=24, steps=800)
 
 
 @workload
-def survival():
-    """A Weibull regression on censored times, in minibatches; two axes."""
-    x = normal(6000, 12)
-    times = np.exp(x @ normal(12) / 4) * rng.weibull(1.5, 6000).astype(np.float32)
-    data = x, np.log(np.minimum(times, 2)), (times < 2).astype(np.float32)
+def oscillator():
+    """A network that solves a differential equation: the loss has second derivatives in it."""
 
-    def loss(p, batch):
-        z = jnp.exp(p[1]) * (batch[1] - batch[0] @ p[0])
-        return jnp.mean(jnp.exp(z) - batch[2] * (z + p[1]))
+    def position(p, t):
+        return jnp.tanh(jnp.tanh(t * p[0] + p[1]) @ p[2]) @ p[3]
+
+    def loss(p, key):
+        times, speed = jax.random.uniform(key, (32,), maxval=3), jax.grad(position, 1)
+        residuals = jax.vmap(lambda t: jax.grad(speed, 1)(p, t) + position(p, t))(times)
+        return jnp.mean(residuals**2) + (position(p, 0.0) - 1) ** 2 + speed(p, 0.0) ** 2
 
     def init(key):
-        return 0.1 * jax.random.normal(key, (12,)), jnp.zeros(())
+        *first, matrix, last = normals(key, (20,), (20,), (20, 20), (20,))
+        return *first, matrix, last / 5
 
-    axes = rates(1e-4, 0.03, 14) | {"b2": np.array([0.9, 0.99, 0.999])}
-    return own_loss(loss, init, data, 64, optax.adabelief, axes, seeds=60, steps=4000)
+    return call(init, loss, optax.adam, rates(1e-5, 1e-3, 10), seeds=30, steps=1000)
