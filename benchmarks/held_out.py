@@ -48,44 +48,6 @@ def eigenvector():
 
 
 @workload
-def tournament():
-    """The strengths of 200 players, from minibatches of their games."""
-    pairs, strengths = rng.integers(0, 200, (20_000, 2), np.int32), normal(200)
-    won = (strengths[pairs] @ [1, -1] + rng.logistic(size=20_000) > 0).astype(np.float32)
-
-    def loss(w, batch):
-        lead = w[batch[0][:, 0]] - w[batch[0][:, 1]]
-        return optax.sigmoid_binary_cross_entropy(lead, batch[1]).mean() + 1e-4 * w @ w
-
-    def init(key):
-        return 0.1 * jax.random.normal(key, (200,))
-
-    axes = rates(1e-2, 1, 20)
-    return own_loss(loss, init, (pairs, won), 64, optax.adagrad, axes, seeds=64, steps=3000)
-
-
-@workload
-def counts():
-    """A Poisson regression with clipped gradients and a schedule; histories."""
-    x = normal(10_000, 30)
-    y = rng.poisson(np.exp(x @ normal(30) / 8)).astype(np.float32)
-
-    def loss(p, batch):
-        log_rate = batch[0] @ p[0] + p[1]
-        return jnp.mean(jnp.exp(log_rate) - batch[1] * log_rate)
-
-    def init(key):
-        return 0.05 * jax.random.normal(key, (30,)), jnp.zeros(())
-
-    def optimizer(learning_rate, limit):
-        schedule = optax.cosine_decay_schedule(learning_rate, 5000)
-        return optax.chain(optax.clip_by_global_norm(limit), optax.adam(schedule))
-
-    axes = rates(1e-4, 0.03, 16) | {"limit": np.array([0.3, 1.0, 3.0, 10.0])}
-    return own_loss(loss, init, (x, y), 48, optimizer, axes, seeds=40, steps=5000, record_every=500)
-
-
-@workload
 def normalised():
     """Two residual blocks with layer normalisation."""
     x = normal(3000, 20)
@@ -105,19 +67,52 @@ def normalised():
 
 
 @workload
-def oscillator():
-    """A network that solves a differential equation: the loss has second derivatives in it."""
+def clusters():
+    """Ten centres, each pulled by the points of a minibatch that are nearest to it."""
+    x = normal(10, 8)[rng.integers(0, 10, 5000)] + 0.3 * normal(5000, 8)
 
-    def position(p, t):
-        return jnp.tanh(jnp.tanh(t * p[0] + p[1]) @ p[2]) @ p[3]
-
-    def loss(p, key):
-        times, speed = jax.random.uniform(key, (32,), maxval=3), jax.grad(position, 1)
-        residuals = jax.vmap(lambda t: jax.grad(speed, 1)(p, t) + position(p, t))(times)
-        return jnp.mean(residuals**2) + (position(p, 0.0) - 1) ** 2 + speed(p, 0.0) ** 2
+    def loss(centres, batch):
+        return jnp.sum((batch[0][:, None] - centres) ** 2, -1).min(1).mean()
 
     def init(key):
-        *first, matrix, last = normals(key, (20,), (20,), (20, 20), (20,))
-        return *first, matrix, last / 5
+        return jax.random.normal(key, (10, 8))
 
-    return call(init, loss, optax.adam, rates(1e-5, 1e-3, 10), seeds=30, steps=1000)
+    return own_loss(loss, init, (x,), 32, optax.sgd, rates(1e-3, 0.3, 16), seeds=60, steps=2000)
+
+
+@workload
+def quantiles():
+    """A network with dropout that predicts five quantiles."""
+    x, levels = normal(4000, 6), np.linspace(0.1, 0.9, 5, dtype=np.float32)
+    y = np.sin(x[:, :1]) + x[:, 1:2] * normal(4000, 1) / 2
+
+    def loss(p, key):
+        batch, drop = jax.random.split(key)
+        rows = jax.random.randint(batch, (64,), 0, len(x))
+        hidden = jax.nn.softplus(jnp.asarray(x)[rows] @ p[0])
+        hidden *= jax.random.bernoulli(drop, 0.8, hidden.shape) / 0.8
+        miss = jnp.asarray(y)[rows] - hidden @ p[1]
+        return jnp.maximum(levels * miss, (levels - 1) * miss).mean()
+
+    def init(key):
+        return normals(key, (6, 40), (40, 5))
+
+    return call(init, loss, optax.nadam, rates(1e-4, 3e-3, 12), seeds=32, steps=1500)
+
+
+@workload
+def denoising():
+    """A picture of 40 by 40 points, under a penalty on its variation; histories."""
+    picture = np.kron(normal(5, 5), np.ones((8, 8), np.float32)) + 0.3 * normal(40, 40)
+
+    def loss(w, key):
+        variation = sum(jnp.sqrt(jnp.diff(w, axis=i) ** 2 + 0.01).sum() for i in (0, 1))
+        return jnp.sum((w - picture) ** 2) + 0.3 * variation
+
+    return call(
+        lambda key: jax.random.normal(key, picture.shape),
+        loss,
+        optax.sgd,
+        rates(1e-4, 0.03, 30) | {"momentum": np.linspace(0, 0.9, 10)},
+        seeds=8, steps=1500, record_every=100,
+    )  # fmt: skip

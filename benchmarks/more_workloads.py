@@ -233,3 +233,60 @@ def survival():
 
     axes = rates(1e-4, 0.03, 14) | {"b2": np.array([0.9, 0.99, 0.999])}
     return own_loss(loss, init, data, 64, optax.adabelief, axes, seeds=60, steps=4000)
+
+
+@workload
+def tournament():
+    """The strengths of 200 players, from minibatches of their games."""
+    pairs, strengths = rng.integers(0, 200, (20_000, 2), np.int32), normal(200)
+    won = (strengths[pairs] @ [1, -1] + rng.logistic(size=20_000) > 0).astype(np.float32)
+
+    def loss(w, batch):
+        lead = w[batch[0][:, 0]] - w[batch[0][:, 1]]
+        return optax.sigmoid_binary_cross_entropy(lead, batch[1]).mean() + 1e-4 * w @ w
+
+    def init(key):
+        return 0.1 * jax.random.normal(key, (200,))
+
+    axes = rates(1e-2, 1, 20)
+    return own_loss(loss, init, (pairs, won), 64, optax.adagrad, axes, seeds=64, steps=3000)
+
+
+@workload
+def counts():
+    """A Poisson regression with clipped gradients and a schedule; histories."""
+    x = normal(10_000, 30)
+    y = rng.poisson(np.exp(x @ normal(30) / 8)).astype(np.float32)
+
+    def loss(p, batch):
+        log_rate = batch[0] @ p[0] + p[1]
+        return jnp.mean(jnp.exp(log_rate) - batch[1] * log_rate)
+
+    def init(key):
+        return 0.05 * jax.random.normal(key, (30,)), jnp.zeros(())
+
+    def optimizer(learning_rate, limit):
+        schedule = optax.cosine_decay_schedule(learning_rate, 5000)
+        return optax.chain(optax.clip_by_global_norm(limit), optax.adam(schedule))
+
+    axes = rates(1e-4, 0.03, 16) | {"limit": np.array([0.3, 1.0, 3.0, 10.0])}
+    return own_loss(loss, init, (x, y), 48, optimizer, axes, seeds=40, steps=5000, record_every=500)
+
+
+@workload
+def oscillator():
+    """A network that solves a differential equation: the loss has second derivatives in it."""
+
+    def position(p, t):
+        return jnp.tanh(jnp.tanh(t * p[0] + p[1]) @ p[2]) @ p[3]
+
+    def loss(p, key):
+        times, speed = jax.random.uniform(key, (32,), maxval=3), jax.grad(position, 1)
+        residuals = jax.vmap(lambda t: jax.grad(speed, 1)(p, t) + position(p, t))(times)
+        return jnp.mean(residuals**2) + (position(p, 0.0) - 1) ** 2 + speed(p, 0.0) ** 2
+
+    def init(key):
+        *first, matrix, last = normals(key, (20,), (20,), (20, 20), (20,))
+        return *first, matrix, last / 5
+
+    return call(init, loss, optax.adam, rates(1e-5, 1e-3, 10), seeds=30, steps=1000)

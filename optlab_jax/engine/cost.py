@@ -16,11 +16,13 @@ from optlab_jax.engine.traced import Traced, Tree
 _RANDOM = 40  # one random number costs about so many additions
 _MULTIPLY_ADD = 0.5  # and one of these inside a matrix product, so many
 _READ = 4  # and a number of its factors, which the library first copies, so many
+_LOOKUP = 100  # and reading or writing at a place that differs from lane to lane, so many
 _OPTIMISING = 1e7  # and optimising one equation takes as long as so many that are not
 _UNFILLED = 3  # work on short rows takes so much longer
 _LIBRARY = ("dot", "conv_", "sort", "gather", "scatter")
 _UNFUSED = (*_LIBRARY, "random", "reduce")
 _SEED, _POINT = 1, 2  # what a value varies with, as bits
+_LOOKUPS = 4  # stands beside those in a tally
 
 
 class Cost(NamedTuple):
@@ -34,6 +36,7 @@ class Cost(NamedTuple):
     state_bytes: int
     peak_bytes: int
     vectorises: bool  # whether vmap leaves a run as it is
+    lookup_work: float = 0  # at places that the seed chooses, if a tile has several seeds
     packed_work: float = math.inf  # if it can be packed: of a step and its test, in float32
 
 
@@ -79,7 +82,7 @@ def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[
     varies = collections.defaultdict(int, zip(map(id, jaxpr.invars), inputs, strict=True))
     for equation in jaxpr.eqns:
         given, kind = [varies[id(v)] for v in equation.invars], 0
-        if equation.primitive.name == "jit":
+        if (name := equation.primitive.name) == "jit":
             made = _tally(equation.params["jaxpr"], given, work)
         else:
             for each in given:
@@ -87,6 +90,8 @@ def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[
             if kind == _SEED | _POINT and equation.primitive is lax.dot_general_p:  # it reads much
                 for atom, each in zip(equation.invars, given, strict=True):
                     work[each] += _READ * _size(atom.aval) * (each != kind)
+            if kind & _POINT and name.startswith(("gather", "scatter")) and given[1] == _SEED:
+                work[_LOOKUPS] += _LOOKUP * math.prod(jaxprs.types(equation.invars)[1].shape[:-1])
             work[kind] += _work_of(jaxpr.replace(eqns=[equation]))
             made = [kind] * len(equation.outvars)
         varies |= zip(map(id, equation.outvars), made, strict=True)
@@ -106,7 +111,7 @@ def _vectorises(jaxpr: Jaxpr) -> bool:
 
 def _dearer_when_packed(equation: JaxprEqn) -> int:
     if equation.primitive.name in ("gather", "dynamic_slice"):  # one number at a time, not rows
-        return _RANDOM
+        return _LOOKUP
     if equation.primitive.name.startswith("random"):  # it fills the registers anyway
         return 2
     wide = any(x.dtype == "float64" for x in jaxprs.types(equation.outvars))
@@ -144,5 +149,6 @@ def cost_of(functions: Functions[Traced], *, tested: bool) -> Cost:
         state_bytes=size_in_bytes(state) + 32,
         peak_bytes=max(values) + 3 * size_in_bytes(state) + 32,
         vectorises=all(_vectorises(j) for f in functions for j in (f.prepare, f.body)),
+        lookup_work=work[_LOOKUPS],
         packed_work=_packed_work([step, *[functions.deploy, functions.error] * tested]),
     )

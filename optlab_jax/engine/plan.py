@@ -24,7 +24,7 @@ _PACK = 32  # runs: LLVM unrolls a loop over fewer, in place of vectorising it
 _PACKED, _MOST_PACKED = 0.5, 32_000  # the time of packed work, and beyond how much it spills
 _WHOLE_LOOP = 16_000  # one run with less work is compiled in one piece: a twentieth of that cost
 _REGISTERS = 1000  # one run with less work stays in registers, where it takes a third of the time
-_BATCHED = 1.25  # a run takes so much longer under vmap
+_BATCHED = 1.25  # a run takes so much longer under each vmap
 _VMAP = 1e5  # what vmap adds to the compiling, spread over a long run's steps
 _CACHE_BYTES = 2**20  # a tile whose state is larger runs slower
 _WAITING = 0.05  # the share of time lost to a tile's slowest run, each time that its runs double
@@ -89,7 +89,8 @@ def _time(tile: Tile, shape: Shape, cost: Cost, machine: Hardware, uneven: bool)
     own, fixed = width * cost.own_work * (1 + 0.2 * spill), _OPERATION * cost.operations
     if width == 1 and cost.self_contained and own + shared < _WHOLE_LOOP:
         own, fixed = own / 3 if own < _REGISTERS else own, fixed // 20
-    work = own * (1 if width == 1 else _BATCHED) + shared + fixed
+    shared += cost.lookup_work * width * (seeds > 1)
+    work = own * _BATCHED ** ((points > 1) + (seeds > 1)) + shared + fixed
     # The runs of one point tend to end nearer to each other than those of one seed.
     waiting = _WAITING * math.log2(points * math.sqrt(seeds)) if uneven else 0
     return rounds * work * (1 + waiting)

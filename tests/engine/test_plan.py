@@ -63,6 +63,19 @@ def test_what_is_costly_is_shared():
     assert by_seed.points == by_point.seeds == 64 and max(by_seed.seeds, by_point.points) < 8
 
 
+def test_runs_that_look_up_their_weights_share_a_tile_only_with_their_seed(monkeypatch):
+    def tile(rows):
+        problem = ol.Problem(lambda key: jnp.ones(50), lambda w, key: jnp.sum(w[rows(key)] ** 2))
+        sweep(problem, ol.sgd, {"learning_rate": [0.1, 0.2, 0.3]}, seeds=40, steps=1)
+        return chosen[-1].points, chosen[-1].seeds
+
+    chosen, choose = [], plan.choose
+    monkeypatch.setattr(plan, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    pretend_hardware(monkeypatch, workers=2)
+    assert tile(lambda key: jax.random.randint(key, (300,), 0, 50)) == (3, 1)
+    assert tile(lambda key: np.arange(300) ** 2 % 50)[1] > 1
+
+
 def test_an_accelerator_gets_tiles_as_large_as_its_memory_allows():
     gpus = Hardware("gpu", 2, 10**10)
     assert plan.choose([(100, 100)], cost(1000), gpus, True, 0).width == 5000
