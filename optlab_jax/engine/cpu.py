@@ -21,7 +21,7 @@ from optlab_jax.engine import jaxprs, normals, packing, threefry
 
 type Options = dict[str, str | bool | int]  # of XLA's compiler
 
-_SHORT_SUM = 256  # terms
+_FEW_TERMS, _SHORT_SUM = 64, 256  # terms
 _BATCHED_LAPACK = re.compile(r'@lapack_.*num_batch_dims = "[1-9]')
 _one_at_a_time = threading.Lock()
 
@@ -41,22 +41,24 @@ def options(jaxpr: Jaxpr, *, alone: bool, brief: bool, packed: bool) -> Options:
         chosen["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         # On one thread, a convolution adds in an order that loses more digits.
         chosen["xla_cpu_multi_thread_eigen"] = "conv_general_dilated" in jaxprs.primitives(jaxpr)
-    if packed or _has_short_rows(jaxpr):  # the library is slow for each row, however short
+    if packed or _sums_are_short(jaxpr):  # the library is slow for each row, however short
         chosen["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return chosen
 
 
-def _has_short_rows(jaxpr: Jaxpr) -> bool:
-    """Whether it sums an array of very short rows; and none that the library adds more exactly."""
-    found = False
+def _sums_are_short(jaxpr: Jaxpr) -> bool:
+    """Whether XLA's own sums are faster than the library's, and as exact."""
+    longest, limit = 0, _FEW_TERMS
     for equation, _ in jaxprs.equations(jaxpr):
         if equation.primitive is lax.reduce_sum_p:
             (x,) = jaxprs.types(equation.invars)
             terms = math.prod(x.shape[i] for i in equation.params["axes"])
-            if terms > _SHORT_SUM or x.dtype.itemsize < 4:
+            if x.dtype.itemsize < 4:
                 return False
-            found |= terms > 1 and x.shape[-1] < packing.SHORT_ROW
-    return found
+            if terms > 1 and x.shape[-1] < packing.SHORT_ROW:
+                limit = _SHORT_SUM
+            longest = max(longest, terms)
+    return 1 < longest <= limit
 
 
 def tuned(jaxpr: Jaxpr, place: object, *, packed: bool) -> Jaxpr:
