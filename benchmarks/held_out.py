@@ -67,20 +67,6 @@ def normalised():
 
 
 @workload
-def clusters():
-    """Ten centres, each pulled by the points of a minibatch that are nearest to it."""
-    x = normal(10, 8)[rng.integers(0, 10, 5000)] + 0.3 * normal(5000, 8)
-
-    def loss(centres, batch):
-        return jnp.sum((batch[0][:, None] - centres) ** 2, -1).min(1).mean()
-
-    def init(key):
-        return jax.random.normal(key, (10, 8))
-
-    return own_loss(loss, init, (x,), 32, optax.sgd, rates(1e-3, 0.3, 16), seeds=60, steps=2000)
-
-
-@workload
 def quantiles():
     """A network with dropout that predicts five quantiles."""
     x, levels = normal(4000, 6), np.linspace(0.1, 0.9, 5, dtype=np.float32)
@@ -116,3 +102,20 @@ def denoising():
         rates(1e-4, 0.03, 30) | {"momentum": np.linspace(0, 0.9, 10)},
         seeds=8, steps=1500, record_every=100,
     )  # fmt: skip
+
+
+@workload
+def experts():
+    """Six linear experts behind a softmax gate."""
+    x = normal(8000, 16)
+    y = np.abs(x @ normal(16, 3)).max(1) / 4
+
+    def loss(p, batch):
+        guesses = jnp.sum(jax.nn.softmax(batch[0] @ p[0]) * (batch[0] @ p[1]), 1)
+        return optax.log_cosh(guesses, batch[1]).mean()
+
+    def init(key):
+        return normals(key, (16, 6), (16, 6))
+
+    axes = rates(1e-4, 1e-2, 18)
+    return own_loss(loss, init, (x, y), 50, optax.yogi, axes, seeds=50, steps=2500)

@@ -25,7 +25,7 @@ from optlab_jax.engine import cpu
 CORES = os.process_cpu_count()
 SAMPLE = 30  # the tiles are tried on one step in so many
 TILES = (1, 1), (64, 1), (1, 32), (16, 128)  # at most so many settings and seeds
-SHOWN = "charges", "eigenvector", "normalised", "clusters", "quantiles", "denoising"  # held out
+SHOWN = "charges", "eigenvector", "normalised", "quantiles", "denoising", "experts"  # held out
 SHOWN += "logistic", "million", "many_seeds"
 
 

@@ -290,3 +290,17 @@ def oscillator():
         return *first, matrix, last / 5
 
     return call(init, loss, optax.adam, rates(1e-5, 1e-3, 10), seeds=30, steps=1000)
+
+
+@workload
+def clusters():
+    """Ten centres, each pulled by the points of a minibatch that are nearest to it."""
+    x = normal(10, 8)[rng.integers(0, 10, 5000)] + 0.3 * normal(5000, 8)
+
+    def loss(centres, batch):
+        return jnp.sum((batch[0][:, None] - centres) ** 2, -1).min(1).mean()
+
+    def init(key):
+        return jax.random.normal(key, (10, 8))
+
+    return own_loss(loss, init, (x,), 32, optax.sgd, rates(1e-3, 0.3, 16), seeds=60, steps=2000)

@@ -1,7 +1,10 @@
 """A rough price of one run's step, read from its program. Work is counted in additions."""
 
 import collections
+import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,18 +20,19 @@ _RANDOM = 40  # one random number costs about so many additions
 _MULTIPLY_ADD = 0.5  # and one of these inside a matrix product, so many
 _READ = 4  # and a number of its factors, which the library first copies, so many
 _LOOKUP = 100  # and reading or writing at a place that differs from lane to lane, so many
+_PATCHES = 500  # and cutting a convolution's input into patches, so many for each number
 _OPTIMISING = 1e7  # and optimising one equation takes as long as so many that are not
 _UNFILLED = 3  # work on short rows takes so much longer
 _LIBRARY = ("dot", "conv_", "fft", "sort", "gather", "scatter")
 _UNFUSED = (*_LIBRARY, "random", "reduce")
 _SEED, _POINT = 1, 2  # what a value varies with, as bits
-_LOOKUPS = 4  # stands beside those in a tally
 
 
 class Cost(NamedTuple):
     operations: int  # those that do not fuse with their neighbours
     self_contained: bool  # whether none of them calls a library
     convolves: bool
+    vmaps_well: bool  # whether each convolution is of data, and so just gains channels under vmap
     own_work: float
     seed_work: float  # what the runs of a seed share: drawing the minibatch
     point_work: float  # what the runs of a point share: reading what the factory computed
@@ -36,7 +40,9 @@ class Cost(NamedTuple):
     state_bytes: int
     peak_bytes: int
     vectorises: bool  # whether vmap leaves a run as it is
-    lookup_work: float = 0  # at places that the seed chooses, if a tile has several seeds
+    apart_work: float = (
+        0  # a run's more if its tile has several seeds, as for places that they draw
+    )
     packed_work: float = math.inf  # if it can be packed: of a step and its test, in float32
 
 
@@ -77,25 +83,40 @@ def is_brief(functions: Iterable[Traced], calls: int) -> bool:
     return calls * sum(map(_work_of, programs)) < _OPTIMISING * (equations + 1)
 
 
-def _tally(jaxpr: Jaxpr, inputs: Iterable[int], work: dict[int, float]) -> list[int]:
-    """Add up the work by what it varies with, and say what the outputs vary with."""
-    varies = collections.defaultdict(int, zip(map(id, jaxpr.invars), inputs, strict=True))
-    for equation in jaxpr.eqns:
-        given, kind = [varies[id(v)] for v in equation.invars], 0
-        if (name := equation.primitive.name) == "jit":
-            made = _tally(equation.params["jaxpr"], given, work)
-        else:
-            for each in given:
-                kind |= each
-            if kind == _SEED | _POINT and equation.primitive is lax.dot_general_p:  # it reads much
-                for atom, each in zip(equation.invars, given, strict=True):
-                    work[each] += _READ * _size(atom.aval) * (each != kind)
-            if kind & _POINT and name.startswith(("gather", "scatter")) and given[1] == _SEED:
-                work[_LOOKUPS] += _LOOKUP * math.prod(jaxprs.types(equation.invars)[1].shape[:-1])
-            work[kind] += _work_of(jaxpr.replace(eqns=[equation]))
-            made = [kind] * len(equation.outvars)
-        varies |= zip(map(id, equation.outvars), made, strict=True)
-    return [varies[id(v)] for v in jaxpr.outvars]
+@dataclasses.dataclass
+class _Tally:
+    work: list[float]  # by what it varies with
+    apart: float = 0  # what each run does for itself if its tile has several seeds
+    convolutions_of_data: int = 0
+
+    def add(self, jaxpr: Jaxpr, inputs: Iterable[int]) -> list[int]:
+        """Count a program whose inputs vary with these, and say what its outputs vary with."""
+        varies = collections.defaultdict(int, zip(map(id, jaxpr.invars), inputs, strict=True))
+        for equation in jaxpr.eqns:
+            given = [varies[id(v)] for v in equation.invars]
+            if equation.primitive.name == "jit":
+                made = self.add(equation.params["jaxpr"], given)
+            else:
+                kind = functools.reduce(operator.or_, given, 0)
+                self.work[kind] += _work_of(jaxpr.replace(eqns=[equation]))
+                if kind == _SEED | _POINT:
+                    self._add_shared(equation, given)
+                made = [kind] * len(equation.outvars)
+            varies |= zip(map(id, equation.outvars), made, strict=True)
+        return [varies[id(v)] for v in jaxpr.outvars]
+
+    def _add_shared(self, equation: JaxprEqn, given: list[int]) -> None:
+        """What a run's own operation spends on an input that it has in common with others."""
+        name, inputs = equation.primitive.name, jaxprs.types(equation.invars)
+        if name == "dot_general":
+            for factor, kind in zip(inputs, given, strict=True):
+                self.work[kind] += _READ * factor.size * (kind != _SEED | _POINT)
+        elif name.startswith(("gather", "scatter")) and given[1] == _SEED:
+            self.apart += _LOOKUP * math.prod(inputs[1].shape[:-1])
+        elif name == "conv_general_dilated" and not given[0] & _POINT:
+            self.work[given[0]] += _PATCHES * inputs[0].size
+            self.apart += _PATCHES * inputs[0].size * given[0]
+            self.convolutions_of_data += 1
 
 
 def _vectorises(jaxpr: Jaxpr) -> bool:
@@ -130,18 +151,20 @@ def cost_of(functions: Functions[Traced], *, tested: bool) -> Cost:
     step, state = functions.step, jax.tree.leaves(functions.step.result)
     made = len(step.prepare.outvars)
     data = len(step.body.invars) - made - len(state) - 3
-    work: dict[int, float] = collections.defaultdict(float)
+    tally = _Tally(work := [0.0] * 4)
     inputs = [0] * data + [_POINT] * made + [_SEED | _POINT] * len(state) + [_SEED, 0, _SEED]
-    _tally(step.body, inputs, work)
+    tally.add(step.body, inputs)
     counts = [(e.primitive.name, repeats) for e, repeats in jaxprs.equations(step.body)]
     values = (
         size_in_bytes([v.aval for e, _ in jaxprs.equations(f.body) for v in e.outvars])
         for f in (step, functions.measure)
     )
+    convolutions = sum(name == "conv_general_dilated" for name, _ in counts)
     return Cost(
         operations=2 + len(state) + sum(n for name, n in counts if name.startswith(_UNFUSED)),
         self_contained=not any(name.startswith(_LIBRARY) for name, _ in counts),
-        convolves=any(name.startswith("conv_") for name, _ in counts),
+        convolves=convolutions > 0,
+        vmaps_well=convolutions == tally.convolutions_of_data,
         own_work=work[_SEED | _POINT] + 20,
         seed_work=work[_SEED],
         point_work=work[_POINT],
@@ -149,6 +172,6 @@ def cost_of(functions: Functions[Traced], *, tested: bool) -> Cost:
         state_bytes=size_in_bytes(state) + 32,
         peak_bytes=max(values) + 3 * size_in_bytes(state) + 32,
         vectorises=all(_vectorises(j) for f in functions for j in (f.prepare, f.body)),
-        lookup_work=work[_LOOKUPS],
+        apart_work=tally.apart,
         packed_work=_packed_work([step, *[functions.deploy, functions.error] * tested]),
     )

@@ -30,6 +30,7 @@ _CACHE_BYTES = 2**20  # a tile whose state is larger runs slower
 _WAITING = 0.05  # the share of time lost to a tile's slowest run, each time that its runs double
 _BATCHES_A_WORKER, _PACKED_BATCHES = 24, 2  # enough to even out the load
 _BATCH_BYTES, _TILE_BYTES = 2**22, 2**28  # of a batch's states, and of all in a CPU's tile
+_CONVOLVED_BYTES = 2**23  # in a tile: beyond that, convolving for many runs at once gains nothing
 _BATCH_WORK = 4e5  # in one step: enough that calling a program costs little
 _MOST_SLOTS = 256
 
@@ -89,7 +90,7 @@ def _time(tile: Tile, shape: Shape, cost: Cost, machine: Hardware, uneven: bool)
     own, fixed = width * cost.own_work * (1 + 0.2 * spill), _OPERATION * cost.operations
     if width == 1 and cost.self_contained and own + shared < _WHOLE_LOOP:
         own, fixed = own / 3 if own < _REGISTERS else own, fixed // 20
-    shared += cost.lookup_work * width * (seeds > 1)
+    shared += cost.apart_work * width * (seeds > 1)
     work = own * _BATCHED ** ((points > 1) + (seeds > 1)) + shared + fixed
     # The runs of one point tend to end nearer to each other than those of one seed.
     waiting = _WAITING * math.log2(points * math.sqrt(seeds)) if uneven else 0
@@ -110,8 +111,9 @@ def extent(rows: np.ndarray, seeds: int) -> Shape:
 
 def _tile(shapes: Sequence[Shape], cost: Cost, machine: Hardware, uneven: bool) -> Tile:
     widest = machine.memory // cost.peak_bytes if cost.vectorises else 1
-    if machine.is_cpu:  # where vmap makes a convolution twice as slow
-        widest = 1 if cost.convolves else min(widest, _TILE_BYTES // cost.peak_bytes)
+    if machine.is_cpu:  # where vmap makes other convolutions twice as slow
+        room = _CONVOLVED_BYTES if cost.convolves else _TILE_BYTES
+        widest = min(widest, room // cost.peak_bytes) if cost.vmaps_well else 1
     sides = (set().union(*map(_sides, sizes)) for sizes in zip(*shapes, strict=True))
     tiles = [Tile(p, s) for p, s in itertools.product(*sides)]
     tiles += [Tile(_PACK, 1, True)] * (machine.is_cpu and cost.packed_work < _MOST_PACKED)

@@ -1,5 +1,7 @@
 """Tiles, batches, and the limits of the machine."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,17 @@ CPU = Hardware("cpu", 2, 2**28)
 
 def cost(state_bytes=1000, seed_work=0.0, point_work=0.0):
     return Cost(
-        9, False, False, state_bytes, seed_work, point_work, 0, state_bytes, 5 * state_bytes, True
+        9,
+        False,
+        False,
+        True,
+        state_bytes,
+        seed_work,
+        point_work,
+        0,
+        state_bytes,
+        5 * state_bytes,
+        True,
     )
 
 
@@ -63,17 +75,35 @@ def test_what_is_costly_is_shared():
     assert by_seed.points == by_point.seeds == 64 and max(by_seed.seeds, by_point.points) < 8
 
 
-def test_runs_that_look_up_their_weights_share_a_tile_only_with_their_seed(monkeypatch):
-    def tile(rows):
-        problem = ol.Problem(lambda key: jnp.ones(50), lambda w, key: jnp.sum(w[rows(key)] ** 2))
+@pytest.fixture
+def tile_for(monkeypatch):
+    """The points and seeds of the tile that two cores get, for a loss of 50 weights."""
+
+    def tile(loss):
+        problem = ol.Problem(lambda key: jnp.ones(50), loss)
         sweep(problem, ol.sgd, {"learning_rate": [0.1, 0.2, 0.3]}, seeds=40, steps=1)
         return chosen[-1].points, chosen[-1].seeds
 
     chosen, choose = [], plan.choose
     monkeypatch.setattr(plan, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     pretend_hardware(monkeypatch, workers=2)
-    assert tile(lambda key: jax.random.randint(key, (300,), 0, 50)) == (3, 1)
-    assert tile(lambda key: np.arange(300) ** 2 % 50)[1] > 1
+    return tile
+
+
+def test_runs_that_look_up_their_weights_share_a_tile_only_with_their_seed(tile_for):
+    assert tile_for(lambda w, key: w[jax.random.randint(key, (300,), 0, 50)].var()) == (3, 1)
+    assert tile_for(lambda w, key: w[np.arange(300) ** 2 % 50].var())[1] > 1
+
+
+def test_a_convolution_is_vmapped_only_where_its_input_is_shared(tile_for):
+    def loss(layers, w, key):
+        x = jax.random.normal(key, (200,))
+        for _ in range(layers):
+            x = jnp.convolve(x, w[:3])
+        return x.var()
+
+    assert tile_for(functools.partial(loss, 1)) == (3, 1)
+    assert tile_for(functools.partial(loss, 2)) == (1, 1)
 
 
 def test_an_accelerator_gets_tiles_as_large_as_its_memory_allows():
