@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from more_workloads import own_loss
-from workloads import call, cross_entropy, normal, normals, rates, rng, workload
+from workloads import call, cross_entropy, normal, normals, rates, workload
 
 
 @workload

@@ -125,7 +125,8 @@ def _first_passage(step: np.ndarray, start: np.ndarray, tol: float) -> np.ndarra
         states = _states(powers[level + np.arange(k + 1)[:, None], rows], state)
         before, after = states[..., 0, :-1], states[..., 0, 1:]
         slow = turn[rows] * 2.0 ** level[:, None] < np.pi
-        least = np.where(slow[..., None] & (before * after > 0), np.minimum(before**2, after**2), 0)
+        keeps_sign, lower_end = before * after > 0, np.minimum(before**2, after**2)
+        least = np.where(slow[..., None] & keeps_sign, lower_end, 0)
         least = np.where(level[:, None, None] == 0, after**2, least)
         in_doubt = least.mean(axis=1) <= tol**2
         stops = in_doubt.any(axis=-1)

@@ -198,9 +198,10 @@ def _judged(
     """What to tell of runs that had these shares of these steps, and which of them truly failed."""
     values, status = runs[objective.metric].values.astype(float), runs["status"].values
     lost = (status == "diverged") | ~np.isfinite(values)
-    failed = lost | runs["failed"].values & (shares >= 1)[:, None]  # a short run may yet learn
+    allowed = shares[:, None]
+    failed = lost | runs["failed"].values & (allowed >= 1)  # a short run may yet learn
     taken = runs["steps"].values / np.maximum(steps, 1)[:, None]
-    used = np.where(status == "converged", np.minimum(taken, shares[:, None]), shares[:, None])
+    used = np.where(status == "converged", np.minimum(taken, allowed), allowed)
     tie_break = runs.get("validation_loss", runs["final_loss"]).values
     if not objective.timed:
         scores = np.where(failed, np.inf, -values if objective.higher_is_better else values)

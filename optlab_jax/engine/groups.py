@@ -127,11 +127,12 @@ class Groups:
             )
             keys = [trials.positions[k][own] for k in plain] + [planned[own]] * gets_steps
             for points in partition(own, keys):
-                steps = {"steps": int(planned[points[0]])} if gets_steps else {}
-                setting = trials.setting(points[0])
+                first = int(points[0])
+                steps = {"steps": int(planned[first])} if gets_steps else {}
+                setting = trials.setting(first)
                 values = {k: v for k, v in setting.items() if k != "optimizer"}
                 recipe = _Recipe(name, values, traced, steps)
-                found.append((trials.labels(points[0], plain) | steps, points, recipe))
+                found.append((trials.labels(first, plain) | steps, points, recipe))
         if len(found) > MAX_GROUPS:
             refused = ", ".join(sorted(set().union(*self._untraceable.values())))
             raise ValueError(
