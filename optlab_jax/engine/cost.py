@@ -40,9 +40,7 @@ class Cost(NamedTuple):
     state_bytes: int
     peak_bytes: int
     vectorises: bool  # whether vmap leaves a run as it is
-    apart_work: float = (
-        0  # a run's more if its tile has several seeds, as for places that they draw
-    )
+    apart_work: float = 0  # what each run does for itself if its tile has several seeds
     packed_work: float = math.inf  # if it can be packed: of a step and its test, in float32
 
 
@@ -86,7 +84,7 @@ def is_brief(functions: Iterable[Traced], calls: int) -> bool:
 @dataclasses.dataclass
 class _Tally:
     work: list[float]  # by what it varies with
-    apart: float = 0  # what each run does for itself if its tile has several seeds
+    apart: float = 0
     convolutions_of_data: int = 0
 
     def add(self, jaxpr: Jaxpr, inputs: Iterable[int]) -> list[int]:
@@ -115,7 +113,7 @@ class _Tally:
             self.apart += _LOOKUP * math.prod(inputs[1].shape[:-1])
         elif name == "conv_general_dilated" and not given[0] & _POINT:
             self.work[given[0]] += _PATCHES * inputs[0].size
-            self.apart += _PATCHES * inputs[0].size * given[0]
+            self.apart += _PATCHES * inputs[0].size * (given[0] == _SEED)
             self.convolutions_of_data += 1
 
 

@@ -137,9 +137,8 @@ def _apply(equation: JaxprEqn, *args: Value) -> Any:
     if name in _ELEMENTWISE or (name == "bitcast_convert_type" and len(set(ranks)) == 1):
         return primitive.bind(*args, **how)
     # XLA fuses these transpositions, if it fuses the operation.
-    return jax.tree.map(
-        _turned, primitive.bind(*map(_turned, args), **primitive.get_bind_params(how))
-    )
+    found = primitive.bind(*map(_turned, args), **primitive.get_bind_params(how))
+    return jax.tree.map(_turned, found)
 
 
 def _call(jaxpr: Jaxpr, *args: Value) -> list[Value]:
