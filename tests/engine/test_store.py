@@ -126,9 +126,11 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 
 LONG = """
     import sys, time, jax, numpy as np, optlab_jax as ol
-    from optlab_jax.engine import execute
+    from optlab_jax.engine import execute, limits, plan
     jax.config.update("jax_enable_x64", True)
-    run = execute.Worker._run  # it takes some seconds, however fast the machine
+    # 96 batches on two workers take some seconds, however fast the machine.
+    limits.cores, plan.choose = lambda: 2, lambda *_: plan.Layout(1, 1, 128, 1, alone=False)
+    run = execute.Worker._run
     execute.Worker._run = lambda *args: time.sleep(0.04) or run(*args)
     axes = {"kappa": np.linspace(10, 20, 96), "dim": 200}
     ol.sweep(ol.problems.quadratic, lambda kappa: ol.sgd(1 / kappa), axes,
