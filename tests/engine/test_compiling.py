@@ -110,9 +110,12 @@ def test_a_folded_sum_is_the_same_sum(shape, terms):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-@pytest.mark.parametrize(("rows", "convolves"), [(200, False), (20_000, False), (20_000, True)])
-def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows, convolves, monkeypatch):
-    use_layout(monkeypatch, 1, 4)
+@pytest.mark.parametrize(
+    ("rows", "convolves", "width"),
+    [(200, False, 4), (20_000, False, 4), (20_000, True, 1), (20_000, True, 4)],
+)
+def test_no_gradient_is_less_exact_than_under_plain_jit(dtype, rows, convolves, width, monkeypatch):
+    use_layout(monkeypatch, 1, width)
     x = np.random.default_rng(rows).uniform(0.5, 1.5, (rows, 6)).astype(dtype)
 
     def loss(w, key, x=x):
